@@ -1,0 +1,1 @@
+"""The request context: its model, how contexts merge, and where one applies."""

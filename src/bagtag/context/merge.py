@@ -1,0 +1,97 @@
+"""The rules that make one context out of several."""
+
+from collections.abc import Mapping
+
+from bagtag.context.model import (
+    UNSET,
+    Locker,
+    Mark,
+    RequestContext,
+    assemble,
+    locker_of,
+    marks_of,
+    new_id,
+    now,
+    tenant_of,
+)
+from bagtag.context.values import Metadata
+
+_FIRST_WINS = tuple(
+    (name, Mark.OF_FIELD.get(name, 0)) for name in UNSET if name not in ("tags", "metadata", "parent_id")
+)
+
+
+def merge(
+    given: RequestContext | None,
+    enclosing: RequestContext | None = None,
+    paused: RequestContext | None = None,
+    *,
+    known: Mapping[str, str | None] | None = None,
+    paused_id: str | None = None,
+) -> RequestContext:
+    """The context of a new scope or run. Each field comes from the first source that has it.
+
+    `paused` is the paused run's context if this run may inherit it, and `paused_id` its request id
+    either way. `known` is what the framework knows, and is passed for runs only.
+    """
+    fields = UNSET.copy()
+    marks = 0
+    tenant: str | None = None
+    locker: Locker | None = None
+    for source in (given, enclosing, paused):
+        if source is None:
+            continue
+        theirs, their_tenant = source.__dict__, tenant_of(source)
+        if _differ(fields["user_id"], theirs["user_id"]) or _differ(tenant, their_tenant):
+            continue
+        if tenant is None:
+            tenant = their_tenant
+        their_marks = marks_of(source)
+        for name, mark in _FIRST_WINS:
+            if theirs[name] is not None and (
+                # What the user set outranks what a run inferred, wherever each of them stands.
+                fields[name] is None or marks & ~their_marks & mark & Mark.INFERRED
+            ):
+                fields[name] = theirs[name]
+                marks = marks & ~mark | their_marks & mark
+        if tags := theirs["tags"]:
+            fields["tags"] = tuple(dict.fromkeys(tags + fields["tags"])) if fields["tags"] else tags
+        if metadata := theirs["metadata"]:
+            fields["metadata"] = Metadata(metadata | fields["metadata"]) if fields["metadata"] else metadata
+        if theirs["request_id"] is not None and theirs["request_id"] == fields["request_id"]:
+            fields["parent_id"] = fields["parent_id"] or theirs["parent_id"]
+            if source is not paused:
+                locker = locker_of(source)
+
+    if known is not None:
+        marks = _infer(fields, marks, known) | Mark.FROM_RUN
+    request_id = fields["request_id"] = fields["request_id"] or new_id()
+    fields["created_at"] = fields["created_at"] or now()
+    if given is not None and given.parent_id and not marks_of(given) & Mark.FROM_RUN:
+        fields["parent_id"] = given.parent_id
+    elif _differ(request_id, paused_id):
+        fields["parent_id"] = paused_id
+    elif enclosing is not None and _differ(request_id, enclosing.request_id):
+        fields["parent_id"] = fields["parent_id"] or enclosing.request_id
+    return assemble(fields, marks, locker)
+
+
+def _differ(ours: str | None, theirs: str | None) -> bool:
+    return ours is not None and theirs is not None and ours != theirs
+
+
+def _infer(fields: dict[str, str | None], marks: int, known: Mapping[str, str | None]) -> int:
+    """Fill in what the framework knows, over what an outer run inferred. Returns the new marks."""
+    for name, value in known.items():
+        mark = Mark.OF_FIELD.get(name, 0)
+        if (
+            value is not None
+            and value != fields[name]
+            and (fields[name] is None or marks & mark & Mark.INFERRED)
+        ):
+            fields[name] = value
+            marks = marks & ~mark | mark & Mark.INFERRED
+    if fields["thread_id"] is None:
+        fields["thread_id"] = new_id()
+        marks |= Mark.THREAD_INFERRED | Mark.THREAD_GENERATED
+    return marks

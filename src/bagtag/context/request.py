@@ -1,0 +1,129 @@
+"""`request()` and `bind()`: saying which request a piece of code belongs to."""
+
+import inspect
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+import wrapt
+
+from bagtag.context.isolation import keep_in
+from bagtag.context.merge import merge
+from bagtag.context.model import UNSET, RequestContext, assemble
+from bagtag.context.scope import Scope, Snapshot, State, surroundings
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+def open_scope(given: RequestContext | None) -> Scope:
+    """A scope, not yet entered, for `given` merged with what surrounds it."""
+    outer, base, adopted = surroundings(new_request=True)
+    state = State(merge(given, outer.context if outer else from_baggage(adopted)), outer)
+    return Scope(state, state.into(base))
+
+
+def from_baggage(request_id: str | None) -> RequestContext | None:
+    return assemble({**UNSET, "request_id": request_id}) if request_id else None
+
+
+class Request:
+    """What `request()` returns: a `with` block, an `async with` block or a decorator."""
+
+    __slots__ = ("_given", "_scope")
+
+    def __init__(self, given: RequestContext | None) -> None:
+        self._given = given
+        self._scope: Scope | None = None
+
+    def __enter__(self) -> RequestContext:
+        if self._scope is not None:
+            raise RuntimeError("This request() is already open; call bagtag.request() for each block")
+        self._scope = scope = open_scope(self._given)
+        scope.__enter__()
+        return cast(State, scope.state).context
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        scope, self._scope = cast(Scope, self._scope), None
+        scope.__exit__(kind, error, traceback)
+
+    async def __aenter__(self) -> RequestContext:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def __call__(self, function: F) -> F:
+        given = self._given
+        # Each call is a request of its own, made when it is called and not when it was decorated.
+        timeless = given and given.model_copy(update={"created_at": None})
+        return _each_call_in(lambda: open_scope(timeless), function)
+
+
+def request(context: RequestContext | None = None, **fields: Any) -> Request:
+    """Make a context current: `context` with `fields` laid over it, merged with the enclosing one.
+
+    It opens no span. An invalid field raises a `ValueError` that names it.
+    """
+    if context is not None and not isinstance(context, RequestContext):
+        raise TypeError(
+            f"request() takes a RequestContext or keywords, not {type(context).__name__}: "
+            "write request(request_id=...), or @request() with the brackets"
+        )
+    if not context:
+        return Request(RequestContext(**fields) if fields else None)
+    if fields:
+        extra = RequestContext(**fields)
+        update = {name: value for name in fields if (value := getattr(extra, name))}
+        if extra.tags:
+            update["tags"] = context.tags + extra.tags
+        if extra.metadata:
+            update["metadata"] = context.metadata | extra.metadata
+        context = context.model_copy(update=update)
+    return Request(context)
+
+
+def bind(target: T) -> T:
+    """Tie a function, coroutine or generator to the current request, wherever and whenever it runs."""
+    snapshot = Snapshot()
+    if inspect.isgenerator(target) or inspect.isasyncgen(target):
+        return cast(T, keep_in(snapshot, target))
+    if inspect.iscoroutine(target):
+        return cast(T, _await_in(snapshot.scope(), target))
+    if callable(target):
+        return _each_call_in(snapshot.scope, target)
+    raise TypeError(f"bind() takes a function, a coroutine or a generator, not {type(target).__name__}")
+
+
+async def _await_in(scope: Scope, coroutine: Any) -> Any:
+    with scope:
+        return await coroutine
+
+
+def _each_call_in(new_scope: Callable[[], Scope], function: F) -> F:
+    def call(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Any:
+        with new_scope():
+            result = wrapped(*args, **kwargs)
+            snapshot = Snapshot()
+        if inspect.iscoroutine(result):
+            return _await_in(snapshot.scope(), result)
+        return keep_in(snapshot, result)
+
+    # wrapt keeps `inspect.iscoroutinefunction` and its kin true, which web frameworks depend on.
+    return cast(F, _Wrapper(function, call))
+
+
+class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    def __reduce_ex__(self, protocol: object) -> str:
+        """Pickle by name, as the decorated function would."""
+        return str(self.__qualname__)
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self

@@ -1,0 +1,66 @@
+"""Wrapping other libraries' functions in a way that can be undone."""
+
+import inspect
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import wrapt
+
+Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Called with the wrapped function, its instance, and the call's arguments and keywords."""
+
+
+class Patches:
+    """The changes that one integration has made."""
+
+    def __init__(self) -> None:
+        self.active: list[str] = []
+        self.missing: list[str] = []
+        self._undo: list[Callable[[], object]] = []
+        # wrapt tests this at each call, which disarms wrappers that others have since wrapped or kept.
+        self._enabled = [True]
+
+    def find(self, target: str) -> tuple[Any, str, Any] | None:
+        """The owner, name and value of `"module:Class.name"`. One that is gone is noted in `missing`."""
+        module, _, path = target.partition(":")
+        *owners, name = path.split(".")
+        try:
+            owner: Any = import_module(module)
+            for part in owners:
+                owner = getattr(owner, part)
+            return owner, name, inspect.getattr_static(owner, name)
+        except (ImportError, AttributeError):
+            self.missing.append(target)
+            return None
+
+    def wrap(self, target: str, wrapper: Wrapper) -> None:
+        """Wrap the function at `"module:Class.name"`."""
+        self.replace(target, lambda original: self.wrapped(original, wrapper))
+
+    def wrapped(self, original: Any, wrapper: Wrapper) -> Any:
+        return wrapt.FunctionWrapper(original, wrapper, self._enabled)  # type: ignore[arg-type]
+
+    def replace(self, target: str, make: Callable[[Any], Any]) -> None:
+        """Put `make(original)` in place of what is at `"module:Class.name"`."""
+        if (found := self.find(target)) is None:
+            return
+        owner, name, original = found
+        inherited = name not in vars(owner)
+        replacement = make(original)
+        setattr(owner, name, replacement)
+        self.active.append(target)
+
+        def undo() -> None:
+            if vars(owner).get(name) is replacement:
+                delattr(owner, name) if inherited else setattr(owner, name, original)
+
+        self.on_undo(undo)
+
+    def on_undo(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def undo(self) -> None:
+        self._enabled.clear()
+        while self._undo:
+            self._undo.pop()()

@@ -1,0 +1,1 @@
+"""The context on the wire, and who is trusted with it."""

@@ -1,0 +1,1 @@
+"""Spans: the run lifecycle, stamping, and what is recorded."""

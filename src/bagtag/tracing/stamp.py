@@ -1,0 +1,90 @@
+"""Puts the current request on every span, whoever makes it."""
+
+from itertools import islice
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import Span, SpanProcessor
+from pydantic_core import to_json
+
+from bagtag import names
+from bagtag.context.masking import masked
+from bagtag.context.model import Mark, RequestContext, marks_of
+from bagtag.context.scope import State, active_state
+from bagtag.guard import Guard
+
+MAX_METADATA_ATTRIBUTES = 32
+
+_guard = Guard("stamping a span")
+
+
+def attributes_of(state: State) -> dict[str, Any]:
+    """The attributes that every span of this request gets. Do not change the dict."""
+    if state.stamp is None:
+        state.stamp = _attributes(state.context)
+    return state.stamp
+
+
+def _attributes(context: RequestContext) -> dict[str, Any]:
+    fields = context.__dict__
+    attributes = {name: fields[field] for field, name in names.ID_FIELDS.items() if fields[field] is not None}
+    if marks_of(context) & Mark.THREAD_GENERATED:
+        del attributes[names.THREAD_ID]
+    if context.tags:
+        attributes[names.TAGS] = context.tags
+    if context.metadata:
+        for key, value in islice(masked(context.metadata).items(), MAX_METADATA_ATTRIBUTES):
+            if isinstance(value, str | float) or (isinstance(value, int) and -(2**63) <= value < 2**63):
+                attributes[names.METADATA_PREFIX + key] = value
+            elif value is not None:
+                attributes[names.METADATA_PREFIX + key] = to_json(value).decode()
+    return attributes
+
+
+def more_metadata(context: RequestContext) -> str | None:
+    """The metadata that has no attribute of its own, as JSON."""
+    if len(context.metadata) <= MAX_METADATA_ATTRIBUTES:
+        return None
+    return to_json(dict(islice(masked(context.metadata).items(), MAX_METADATA_ATTRIBUTES, None))).decode()
+
+
+def put(span: Any, attributes: dict[str, Any]) -> None:
+    """Set attributes, which are already valid, on an SDK span even if it is full or is just ending."""
+    held = span._attributes
+    if held.max_value_len is not None:
+        attributes = {k: v[: held.max_value_len] if isinstance(v, str) else v for k, v in attributes.items()}
+    with held._lock:
+        held._dict.update(attributes)
+
+
+def stamp(span: Any, state: State) -> None:
+    """Make `span` part of the request: now, and again at its end if the request has changed by then."""
+    # Other libraries hand out wrappers of the SDK's span, which pass private attributes on.
+    if span.is_recording() and hasattr(span, "_attributes"):
+        attributes = attributes_of(state)
+        put(span, attributes)
+        span._attributes._bagtag = (state, attributes)
+
+
+class StampingSpanProcessor(SpanProcessor):
+    """Stamps each span that starts in a request."""
+
+    def __init__(self) -> None:
+        self.enabled = True
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        state = active_state()
+        if state is not None and self.enabled:
+            with _guard:
+                stamp(span, state)
+
+    def _on_ending(self, span: Span) -> None:
+        with _guard:
+            held: Any = span._attributes
+            state, stamped = held.__dict__.pop("_bagtag", (None, None))
+            # A full span may have evicted the ids, and `identify()` may have come since the span began.
+            if state is not None and (held.dropped or state.stamp is not stamped):
+                latest = attributes_of(state)
+                for name in stamped.keys() - latest.keys():
+                    held._dict.pop(name, None)
+                put(span, latest)
