@@ -7,7 +7,7 @@ import pytest
 
 
 def require(name):
-    """The path of a program on PATH. Without it the test is skipped, or fails if CI_REQUIRE_PROGRAMS is set."""
+    """The path of a program on PATH. Without it the test skips, or fails if CI_REQUIRE_PROGRAMS is set."""
     if path := shutil.which(name):
         return path
     if os.environ.get("CI_REQUIRE_PROGRAMS"):
