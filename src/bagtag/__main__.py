@@ -1,0 +1,3 @@
+from bagtag.cli import main
+
+main()

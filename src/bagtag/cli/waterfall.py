@@ -1,0 +1,146 @@
+"""Lays a story out as rows on a time axis, for the terminal and the page to draw."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from itertools import pairwise
+
+from bagtag import names
+from bagtag.cli import wording
+from bagtag.query import Span, Story
+from bagtag.query.summary import Tokens, busy, counted_tokens
+from bagtag.query.tree import Node, grow, walk
+
+_KINDS = {
+    "invoke_agent": "run",
+    "invoke_workflow": "run",
+    "chat": "model",
+    "text_completion": "model",
+    "generate_content": "model",
+    "embeddings": "model",
+    "execute_tool": "tool",
+    "retrieval": "retrieval",
+}
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """A span, or the wait before a resume. All its text is safe to print."""
+
+    kind: str
+    """`run`, `node`, `model`, `tool`, `retrieval`, `other` or `wait`."""
+    name: str
+    start: datetime
+    end: datetime
+    span: Span | None = None
+    notes: list[str] = field(default_factory=list)
+    """What differs from the row above it in the tree: user, request, service."""
+    state: str | None = None
+    """`failed`, `interrupted` or `cancelled`."""
+    error: str | None = None
+    """Set only where an error began, and not on the spans that it passed through."""
+    tokens: Tokens | None = None
+    children: "list[Row]" = field(default_factory=list)
+
+    @property
+    def duration(self) -> timedelta:
+        return self.end - self.start
+
+
+class Axis:
+    """Maps time onto 0 to 1. Long idle stretches are cut short, so that they do not squash the work."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        stretches = busy(nodes)
+        first = min(node.span.start for node in nodes)
+        last = max(node.span.start + node.span.duration for node in nodes)
+        self._times = [first, *(time for stretch in stretches for time in stretch), last]
+        lengths = [(end - start).total_seconds() for start, end in pairwise(self._times)]
+        work = sum(lengths[1::2]) or 1e-6
+        long = [i for i in range(0, len(lengths), 2) if lengths[i] > work / 2]
+        for i in long:
+            lengths[i] = work * min(0.2, 0.5 / len(long))
+        self._places = [0.0]
+        total = sum(lengths) or 1
+        for length in lengths:
+            self._places.append(self._places[-1] + length / total)
+        self.cuts = [(self._places[i], self._places[i + 1]) for i in long]
+        """The parts of the axis that are not to scale."""
+        self.start, self.length = first, last - first
+
+    def place(self, time: datetime) -> float:
+        i = min(max(bisect_right(self._times, time), 1), len(self._times) - 1)
+        start, end = self._times[i - 1 : i + 1]
+        share = (time - start) / (end - start) if end > start else 1
+        return self._places[i - 1] + share * (self._places[i] - self._places[i - 1])
+
+
+def lay_out(story: Story) -> tuple[list[Row], Axis]:
+    """The top rows, and their axis."""
+    roots = grow(story.spans)
+    nodes = list(walk(roots))
+    tokens = counted_tokens(nodes)
+    waits = _waits(nodes)
+    several_services = len({span.service for span in story.spans}) > 1
+    several_users = len({span.text(names.USER_ID) for span in story.spans} - {None}) > 1 or story.shared_ids
+    several_requests = bool({span.request_id for span in story.spans} - {None, story.request_id})
+    top: list[Row] = []
+    rows: dict[Node, Row] = {}
+    for node in nodes:
+        span, above = node.span, node.parent and node.parent.span
+        row = rows[node] = Row(
+            kind=_kind(node, node in tokens),
+            name=wording.printable(span.name),
+            start=span.start,
+            end=span.start + span.duration,
+            span=span,
+            state="failed"
+            if span.error
+            else node.outcome
+            if node.outcome in ("interrupted", "cancelled")
+            else None,
+            tokens=tokens.get(node),
+        )
+        if span.error and all(child.span.error != span.error for child in node.children):
+            row.error = wording.printable(" ".join(span.error.split()))
+        user = span.text(names.USER_ID)
+        if several_users and user and user != (above and above.text(names.USER_ID)):
+            row.notes.append(f"user {user}")
+        if several_requests and span.request_id and span.request_id != (above and above.request_id):
+            row.notes.append(f"request {span.request_id}")
+        if several_services and span.service and span.service != (above and above.service):
+            row.notes.append(f"in {span.service}")
+        row.notes = [wording.printable(note) for note in row.notes]
+        (rows[node.parent].children if node.parent else top).extend([*waits.get(node, ()), row])
+    return top, Axis(nodes)
+
+
+def _kind(node: Node, has_tokens: bool) -> str:
+    if kind := _KINDS.get(node.span.text(names.OPERATION) or ""):
+        return kind
+    if node.outcome:
+        return "run"
+    return "node" if names.NODE in node.span.attributes else "model" if has_tokens else "other"
+
+
+def _waits(nodes: list[Node]) -> dict[Node, list[Row]]:
+    """Each wait, under the node that it is drawn before."""
+    waits = defaultdict(list)
+    in_resume: set[Node | None] = set()
+    for node in nodes:
+        if node.resumes or node.parent in in_resume:
+            in_resume.add(node)
+        # A subagent that resumes along with its parent has waited the same wait.
+        if node.resumes is None or (node.parent in in_resume and node.resumes.in_run):
+            continue
+        paused, before = node.resumes.span, node
+        while before.parent and before.parent.span.start >= paused.end:
+            before = before.parent
+        user = node.span.text(names.USER_ID)
+        name = (
+            "waited" if user == paused.text(names.USER_ID) else f"waited for {user or 'an anonymous caller'}"
+        )
+        start = min(paused.end, node.span.start)
+        waits[before].append(Row("wait", wording.printable(name), start, node.span.start))
+    return waits
