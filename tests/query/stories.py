@@ -1,7 +1,5 @@
 """Spans with chosen times, made by the real SDK, and the stories that several test modules share."""
 
-from contextlib import closing
-
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
@@ -58,13 +56,10 @@ class Recording:
         return span
 
     def save(self, path):
-        with closing(_Closing(path)) as exporter:
-            exporter.export(self.spans)
+        exporter = LocalExporter(path)
+        exporter.export(self.spans)
+        exporter.shutdown()
         return str(path)
-
-
-class _Closing(LocalExporter):
-    close = LocalExporter.shutdown
 
 
 def ids(request_id, user=None, session=None, *, parent=None, tags=(), agent=None, **metadata):

@@ -1,7 +1,22 @@
 """The `bagtag` command."""
 
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
 
-def main() -> None:
-    from bagtag.cli.app import app
 
-    app(prog_name="bagtag")
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command line, by default this process's, and exit with its code."""
+    from bagtag.cli.commands import dispatch
+
+    try:
+        code = dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        code = 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 0
+    sys.exit(code)

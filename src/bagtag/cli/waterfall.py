@@ -82,7 +82,7 @@ def lay_out(story: Story) -> tuple[list[Row], Axis]:
     nodes = list(walk(roots))
     tokens = counted_tokens(nodes)
     waits = _waits(nodes)
-    several_services = len({span.service for span in story.spans}) > 1
+    several_services = len(set(map(wording.service, story.spans))) > 1
     several_users = len({span.text(names.USER_ID) for span in story.spans} - {None}) > 1 or story.shared_ids
     several_requests = bool({span.request_id for span in story.spans} - {None, story.request_id})
     top: list[Row] = []
@@ -109,7 +109,7 @@ def lay_out(story: Story) -> tuple[list[Row], Axis]:
             row.notes.append(f"user {user}")
         if several_requests and span.request_id and span.request_id != (above and above.request_id):
             row.notes.append(f"request {span.request_id}")
-        if several_services and span.service and span.service != (above and above.service):
+        if several_services and wording.service(span) and span.service != (above and above.service):
             row.notes.append(f"in {span.service}")
         row.notes = [wording.printable(note) for note in row.notes]
         (rows[node.parent].children if node.parent else top).extend([*waits.get(node, ()), row])

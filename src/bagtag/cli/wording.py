@@ -1,9 +1,9 @@
 """Words and numbers as the terminal and the page both show them."""
 
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
 
 from bagtag import names
-from bagtag.query import Story, Summary
+from bagtag.query import Span, Story, Summary
 from bagtag.query.matching import as_text
 from bagtag.query.story import MAX_REQUESTS
 
@@ -31,9 +31,9 @@ def duration(length: timedelta) -> str:
     return f"{days}d {hours}h" if days else f"{hours}h {minutes}m" if hours else f"{minutes}m {rest}s"
 
 
-def moment(time: datetime) -> str:
-    """In the local zone, which it names."""
-    return f"{time.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+def moment(time: datetime, zone: tzinfo | None = None) -> str:
+    """In the given zone, or else the local one, which it names."""
+    return f"{time.astimezone(zone):%Y-%m-%d %H:%M:%S %Z}"
 
 
 def count(number: int, noun: str) -> str:
@@ -53,16 +53,16 @@ def _who(use: Summary) -> str:
     return (use.user_id or "anonymous") + ("" if tenant is None else f" ({tenant})")
 
 
-def services(story: Story) -> list[str]:
-    named = (span.service for span in story.spans if span.service)
-    return list(dict.fromkeys(name for name in named if not name.startswith("unknown_service")))
+def service(span: Span) -> str | None:
+    """The span's service, unless it has only the name that OpenTelemetry gives by default."""
+    return None if (span.service or "").startswith("unknown_service") else span.service
 
 
 def _some(items: list[str], most: int = 6) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
-def facts(story: Story) -> dict[str, str]:
+def facts(story: Story, zone: tzinfo | None = None) -> dict[str, str]:
     """What to say above the waterfall, the most wanted first."""
     summary = story.summary
     # One user's session and labels must not stand over spans that are another's.
@@ -87,11 +87,11 @@ def facts(story: Story) -> dict[str, str]:
         ),
         "tokens": used and f"{used:,} ({tokens(summary.input_tokens, summary.output_tokens)})",
         "error": summary.error and " ".join(summary.error.split()),
-        "started": moment(summary.start),
+        "started": moment(summary.start, zone),
         "tags": not shared and ", ".join(summary.tags),
         "metadata": not shared and ", ".join(f"{k}={as_text(v)}" for k, v in summary.metadata.items()),
         "related": _some([name for name in requests if name != story.request_id]),
-        "services": _some(services(story)),
+        "services": _some(list(filter(None, dict.fromkeys(map(service, story.spans))))),
         "spans": f"{len(story.spans):,} in "
         + (f"trace {story.spans[0].trace_id}" if traces == 1 else f"{traces:,} traces"),
     }

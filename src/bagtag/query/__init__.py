@@ -16,6 +16,7 @@ __all__ = [
     "BackendError",
     "Event",
     "NotFoundError",
+    "Results",
     "Span",
     "SpanRef",
     "Story",

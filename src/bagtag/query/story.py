@@ -98,7 +98,7 @@ def split_uses(spans: list[Span]) -> list[list[Span]]:
 
 
 def _connect(ties: Iterable[tuple[Hashable, Hashable]]) -> dict[Hashable, Hashable]:
-    """For each thing, one of the things that it is tied to, however indirectly, and the same for all of them."""
+    """Maps things that are tied together, however indirectly, to the same one of them."""
     neighbours = defaultdict(set)
     for a, b in ties:
         neighbours[a].add(b)
