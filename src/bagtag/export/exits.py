@@ -1,0 +1,170 @@
+"""Sends the last spans however the process ends, without holding it up for long.
+
+`atexit` is not enough. Forked children leave by `os._exit`, uvicorn by raising the signal that
+stopped it, and the workers of a `multiprocessing.Pool` are terminated.
+"""
+
+import atexit
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, Protocol
+
+from bagtag.export.waiting import Answer
+from bagtag.guard import Guard
+
+RETRY_SECONDS = 0.5
+"""How long exit keeps trying a destination that refuses connections."""
+PATIENCE_SECONDS = 4.0
+"""How long exit waits for a destination that takes nothing."""
+MAX_SECONDS = 30.0
+
+_guard = Guard("sending the last spans")
+
+
+class Sender(Protocol):
+    delivered: int
+
+    def flush(self, retry_until: float) -> Answer[bool]: ...
+
+    def report_losses(self) -> None: ...
+
+
+begun = False
+"""Whether the process is exiting, so that a span that ends now must be sent at once."""
+
+_sources: list[Callable[[], list[Sender]]] = []
+_given_up: list[Sender] = []
+_undo: list[Callable[[], None]] = []
+
+
+def drain(senders: list[Sender]) -> None:
+    """Wait for the senders for as long as they make progress, and log what they lose."""
+    senders = [sender for sender in senders if sender not in _given_up]
+    start = progressed = monotonic()
+    answers = [sender.flush(start + RETRY_SECONDS) for sender in senders]
+    delivered = sum(sender.delivered for sender in senders)
+    for answer in answers:
+        while answer.wait(monotonic() + 0.1) is None:
+            if (latest := sum(sender.delivered for sender in senders)) > delivered:
+                delivered, progressed = latest, monotonic()
+            if monotonic() > min(progressed + PATIENCE_SECONDS, start + MAX_SECONDS):
+                break
+    for sender, answer in zip(senders, answers, strict=True):
+        if not answer.wait(0):
+            sender.report_losses()
+            if begun:
+                _given_up.append(sender)
+
+
+def watch(source: Callable[[], list[Sender]]) -> None:
+    """Drain the senders that `source` lists when the process ends."""
+    if not _sources:
+        atexit.register(finish)
+        _undo.append(lambda: atexit.unregister(finish))
+        _before(os, "_exit", _finish_undisturbed)
+        _before(signal, "raise_signal", _finish_if_fatal)
+    _sources.append(source)
+
+
+def forget(source: Callable[[], list[Sender]]) -> None:
+    if source in _sources:
+        _sources.remove(source)
+    while _undo and not _sources:
+        _undo.pop()()
+
+
+def finish() -> None:
+    global begun
+    begun = True
+    if not sys.is_finalizing():  # By then no other thread runs.
+        with _guard:
+            drain([sender for source in _sources for sender in source()])
+
+
+def _before(module: Any, name: str, hook: Callable[..., None]) -> None:
+    original = getattr(module, name)
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            hook(*args)
+        finally:
+            result = original(*args, **kwargs)
+        return result
+
+    def undo() -> None:
+        if getattr(module, name) is patched:
+            setattr(module, name, original)
+
+    # So that it still pickles by name, as a `Process(target=os._exit)` needs.
+    patched.__module__, patched.__name__, patched.__qualname__ = module.__name__, name, name
+    setattr(module, name, patched)
+    _undo.append(undo)
+
+
+def _finish_undisturbed(*_: object) -> None:
+    if _sources and threading.current_thread() is threading.main_thread():
+        # Pools terminate a worker that is already leaving.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    finish()
+
+
+def _finish_if_fatal(number: int) -> None:
+    global begun
+    if number in (signal.SIGTERM, signal.SIGINT) and signal.getsignal(number) == signal.SIG_DFL:
+        finish()
+        begun = False  # A container's first process outlives the signal.
+
+
+def watch_pool_worker() -> bool:
+    """In a worker of a `multiprocessing.Pool`, finish on SIGTERM. False if it is too early to tell.
+
+    The handler is there only between tasks. Python runs none during a call into C, so one that was
+    always there would stop `Pool.terminate()` from ending a task that is stuck.
+    """
+    if (processes := sys.modules.get("multiprocessing.process")) is None:
+        return True
+    process = processes.current_process()
+    if getattr(getattr(process, "_target", None), "__module__", None) != "multiprocessing.pool":
+        return not hasattr(process, "_inheriting")
+    tasks, results = process._args[0]._reader, process._args[1]._writer
+    if "send_bytes" in vars(results):
+        return True
+    receive, send = tasks.recv_bytes, results.send_bytes
+
+    def send_result(data: bytes) -> None:
+        _swap_handler(signal.SIG_DFL, _terminate)
+        send(data)
+
+    def receive_task() -> Any:
+        data = receive()
+        if len(data) > 4:  # Anything shorter is a pickled `None`, which tells the worker to leave.
+            _swap_handler(_terminate, signal.SIG_DFL)
+        return data
+
+    tasks.recv_bytes, results.send_bytes = receive_task, send_result
+    return True
+
+
+def _swap_handler(old: Any, new: Any) -> None:
+    if signal.getsignal(signal.SIGTERM) == old:
+        signal.signal(signal.SIGTERM, new)
+
+
+def _terminate(number: int, frame: object) -> None:
+    finish()
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+
+
+def _after_fork() -> None:
+    global begun
+    begun = False
+    _given_up.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,45 @@
+"""Waiting, up to a deadline, for work that may never finish."""
+
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+THREAD_PREFIX = "bagtag-export-"
+
+
+class Answer(Generic[T]):
+    """A value that one thread sets, once, and another waits for. Safe to use in a signal handler."""
+
+    def __init__(self) -> None:
+        self._value: T | None = None
+        self._unset = threading.Lock()
+        self._unset.acquire()
+
+    def set(self, value: T) -> None:
+        self._value = value
+        self._unset.release()
+
+    def wait(self, deadline: float) -> T | None:
+        """The value, or `None` if there is none by `deadline`, a `time.monotonic()` reading."""
+        if self._value is None:
+            self._unset.acquire(timeout=min(max(0, deadline - monotonic()), threading.TIMEOUT_MAX))
+        return self._value
+
+
+def all_true(answers: list[Answer[bool]], deadline: float) -> bool:
+    """Waits for every answer, even after a false one: the others' spans are still on their way."""
+    results = [answer.wait(deadline) for answer in answers]
+    return all(results)
+
+
+def in_thread(work: Callable[[], T], name: str = THREAD_PREFIX + "probe") -> Answer[T]:
+    """Start `work`, which must not raise, in a thread that never delays exit."""
+    answer: Answer[T] = Answer()
+    try:
+        threading.Thread(target=lambda: answer.set(work()), name=name, daemon=True).start()
+    except RuntimeError:  # Python 3.12 starts no thread once it is exiting.
+        answer.set(work())
+    return answer
