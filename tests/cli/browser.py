@@ -3,14 +3,11 @@
 import base64
 import itertools
 import json
-import os
-import shutil
 import subprocess
 from contextlib import contextmanager
 
-import pytest
-
 from tests.support.processes import eventually
+from tests.support.programs import require
 
 FLAGS = (
     "--headless",
@@ -92,9 +89,7 @@ class Browser:
 
 @contextmanager
 def chromium(profile):
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        (pytest.fail if os.environ.get("CI_REQUIRE_PROGRAMS") else pytest.skip)("chromium is not on PATH")
+    program = require("chromium")
     # Chromium reads commands from descriptor 3 and answers on 4.
     command = [
         "sh",

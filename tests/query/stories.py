@@ -25,7 +25,7 @@ class Recording:
         service = service or (parent.resource.attributes["service.name"] if parent else "shop")
         if service not in self._tracers:
             provider = TracerProvider(resource=Resource({"service.name": service}), shutdown_on_exit=False)
-            self._tracers[service] = provider.get_tracer("test")
+            self._tracers[service] = provider.get_tracer(names.SCOPE)
         if request is None and parent is not None:
             request = parent.request
         operation = name.split()[0]

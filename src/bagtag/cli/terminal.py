@@ -9,6 +9,7 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.text import Text
 
+from bagtag import env
 from bagtag.cli import wording
 from bagtag.cli.waterfall import Axis, Row, lay_out
 from bagtag.query import Story
@@ -38,9 +39,14 @@ Line = list[tuple[str, str]]
 """Pieces of text, each with its style. Rich never sees the text as markup."""
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit with 1, which here means that nothing matched.
+
+
 def default_console() -> Console:
-    console = Console()
-    if not console.is_terminal and console.width == 80:
+    console = _Console()
+    if not console.is_terminal and console.width == 80 and not env.text("COLUMNS"):
         console.width = 120  # Rich's guess for a pipe would cut names short for no reason.
     return console
 

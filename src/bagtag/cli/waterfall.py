@@ -108,7 +108,9 @@ def lay_out(story: Story) -> tuple[list[Row], Axis]:
         if several_users and user and user != (above and above.text(names.USER_ID)):
             row.notes.append(f"user {user}")
         if several_requests and span.request_id and span.request_id != (above and above.request_id):
-            row.notes.append(f"request {span.request_id}")
+            # The heading has the ids in full.
+            short = span.request_id if len(span.request_id) < 24 else f"…{span.request_id[-8:]}"
+            row.notes.append(f"request {short}")
         if several_services and wording.service(span) and span.service != (above and above.service):
             row.notes.append(f"in {span.service}")
         row.notes = [wording.printable(note) for note in row.notes]

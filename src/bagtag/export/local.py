@@ -24,7 +24,7 @@ __all__ = ["LocalExporter", "StoreError", "default_path"]
 
 MAX_BYTES = 1024**3
 
-_SEARCHED = (names.USER_ID, names.SESSION_ID, names.METADATA_PREFIX, names.MORE_METADATA)
+_SEARCHED = (names.USER_ID, names.SESSION_ID, names.METADATA_PREFIX)
 _ADD_BUNDLE = """
     INSERT INTO bundles (key, latest, labels) VALUES (?, ?, ?)
     ON CONFLICT (key) DO UPDATE SET
@@ -136,26 +136,28 @@ _to_json = json.JSONEncoder(separators=(",", ":"), default=_jsonable, check_circ
 
 def _encode(spans: Sequence[ReadableSpan]) -> tuple[list[tuple[Any, ...]], list[tuple[Any, ...]]]:
     """The parameters of `_ADD_BUNDLE` and of `_ADD_CHUNK`."""
-    groups: defaultdict[tuple[str, str | None], list[tuple[Any, ...]]] = defaultdict(list)
+    groups: defaultdict[tuple[str, str | None], list[ReadableSpan]] = defaultdict(list)
     for span in spans:
-        row = _row(span)
-        request_id, parent_id = row[9].get(names.REQUEST_ID), row[9].get(names.PARENT_ID)
-        key = f"{store.REQUEST}{request_id}" if request_id else store.TRACE + row[0]
-        groups[key, f"{store.REQUEST}{parent_id}" if request_id and parent_id else None].append(row)
+        attributes = _attributes(span)
+        if request_id := attributes.get(names.REQUEST_ID):
+            parent_id = attributes.get(names.PARENT_ID)
+            groups[store.key_of(request_id), store.key_of(parent_id) if parent_id else None].append(span)
+        else:
+            groups[f"{store.TRACE}{span.context.trace_id:032x}", None].append(span)
     bundles, chunks = [], []
-    for (key, parent_key), rows in groups.items():
-        key = store.storable(key)
-        bundles.append((key, max(row[4] for row in rows), _labels(rows)))
-        chunks.append(
-            (parent_key and store.storable(parent_key), zlib.compress(_to_json(rows).encode(), 1), key)
-        )
+    for (key, parent_key), group in groups.items():
+        bundles.append((key, max(span.start_time or 0 for span in group), _labels(group)))
+        chunks.append((parent_key, zlib.compress(_to_json(list(map(_row, group))).encode(), 1), key))
     return bundles, chunks
+
+
+def _attributes(span: ReadableSpan) -> Mapping[str, Any]:
+    # The public mapping is read key by key through two Python layers, which is far slower than its dict.
+    return getattr(span._attributes, "_dict", span._attributes) or {}
 
 
 def _row(span: ReadableSpan) -> tuple[Any, ...]:
     context: Any = span.context
-    # The public mapping is read key by key through two Python layers, which would double the cost of a span.
-    attributes = getattr(span._attributes, "_dict", span._attributes) or {}
     return (
         f"{context.trace_id:032x}",
         f"{context.span_id:016x}",
@@ -166,23 +168,28 @@ def _row(span: ReadableSpan) -> tuple[Any, ...]:
         span.status.status_code.value,
         span.status.description,
         span.resource.attributes.get("service.name"),
-        attributes,
+        _attributes(span),
         [(f"{link.context.trace_id:032x}", f"{link.context.span_id:016x}") for link in span.links],
         [(event.name, event.timestamp, event.attributes or {}) for event in span.events],
     )
 
 
-def _labels(rows: list[tuple[Any, ...]]) -> str:
+def _labels(spans: list[ReadableSpan]) -> str:
     labels = set()
-    for row in rows:
-        for name, value in row[9].items():
+    for span in spans:
+        for name, value in _attributes(span).items():
             if name.startswith(_SEARCHED):
                 labels.add(store.label(name, value))
             elif name == names.TAGS:
                 tags = value if isinstance(value, list | tuple) else (value,)
                 labels.update(store.label(name, tag) for tag in tags)
-        if row[6] == store.STATUS_ERROR:
-            labels.add(store.ERROR_LABEL)
+            elif name == names.MORE_METADATA:
+                labels.add(store.MORE_METADATA_LABEL)
+        if not span.status.is_ok:
+            # bagtag's other spans are all inside a run, which may recover from their failure.
+            ours = span.instrumentation_scope and span.instrumentation_scope.name == names.SCOPE
+            if not ours or names.RUN_OUTCOME in _attributes(span):
+                labels.add(store.FAILED_LABEL)
     return store.storable("".join(sorted(labels)))
 
 

@@ -35,7 +35,8 @@ SCHEMA = (
 REQUEST = "request:"
 TRACE = "trace:"
 STATUS_ERROR = 2
-ERROR_LABEL = "\nerror"
+FAILED_LABEL = "\nfailed\n"
+MORE_METADATA_LABEL = "\nmore metadata\n"
 BUSY_SECONDS = 20
 
 
@@ -57,9 +58,13 @@ def storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def key_of(request_id: object) -> str:
+    return storable(f"{REQUEST}{request_id}")
+
+
 def label(name: str, value: object) -> str:
     """A line of `bundles.labels`. Labels only narrow a search down, so they can be short and inexact."""
-    return f"\n{name}={value}"[:120].lower()
+    return f"\n{name}={value}"[:120].lower() + "\n"
 
 
 def connect(path: Path, mode: str) -> sqlite3.Connection:
@@ -85,13 +90,17 @@ def has_tables(db: sqlite3.Connection, path: Path) -> bool:
     if not (application or version or tables):
         return False
     if application != APPLICATION_ID:
-        raise StoreError(f"{path} is not a bagtag store and was left as it is; set BAGTAG_DB to another file")
+        raise _foreign(path)
     if version > VERSION:
         raise StoreError(
             f"{path} is from a newer bagtag (format {version}; this one knows {VERSION}) and was left as it"
             " is; upgrade bagtag, or set BAGTAG_DB to another file"
         )
     return True
+
+
+def _foreign(path: Path) -> StoreError:
+    return StoreError(f"{path} is not a bagtag store and was left as it is; set BAGTAG_DB to another file")
 
 
 def _has_log(path: Path) -> bool:
@@ -104,6 +113,8 @@ def is_store(path: Path) -> bool:
         return False
     if not path.is_file():
         raise StoreError(f"{path} is not a file; set BAGTAG_DB to a file, such as {path / 'spans.db'}")
+    if path.stat().st_size == 1:  # SQLite takes such a file for an empty one.
+        raise _foreign(path)
     # Even a read-only connection makes a log where there is none. An immutable one ignores the log.
     with closing(connect(path, "mode=ro" if _has_log(path) else "immutable=1")) as db:
         return has_tables(db, path)

@@ -31,7 +31,7 @@ class LocalReader:
         )
 
     def spans(self, request_id: str) -> list[Span]:
-        spans = self._bundle(store.REQUEST + request_id)
+        spans = self._bundle(store.key_of(request_id))
         for trace_id in {span.trace_id for span in spans}:
             if trace_id not in self._traces:
                 self._traces[trace_id] = self._bundle(store.TRACE + trace_id)
@@ -40,21 +40,17 @@ class LocalReader:
 
     def children(self, request_id: str) -> Iterator[str]:
         sql = "SELECT DISTINCT key FROM chunks JOIN bundles ON id = bundle WHERE parent_key = ?"
-        return (key.removeprefix(store.REQUEST) for key in self._column(sql, store.REQUEST + request_id))
+        return (key.removeprefix(store.REQUEST) for key in self._column(sql, store.key_of(request_id)))
 
     def recent(self, filters: Filters) -> Iterator[str]:
         wanted = [(names.USER_ID, filters.user_id), (names.SESSION_ID, filters.session_id)]
         wanted += [(names.TAGS, tag) for tag in filters.tags]
-        # The line break tells u-1 from u-10.
-        labels = [store.label(name, value) + "\n" for name, value in wanted if value is not None]
-        labels += [store.ERROR_LABEL] * filters.failed
-        conditions = ["instr(labels || char(10), ?)"] * len(labels)
+        labels = [store.label(name, value) for name, value in wanted if value is not None]
+        labels += [store.FAILED_LABEL] * filters.failed
+        conditions = ["instr(labels, ?)"] * len(labels)
         for key, value in filters.metadata.items():
-            conditions.append("(instr(labels || char(10), ?) OR instr(labels, ?))")
-            labels += (
-                store.label(names.METADATA_PREFIX + key, value) + "\n",
-                store.label(names.MORE_METADATA, ""),
-            )
+            conditions.append("(instr(labels, ?) OR instr(labels, ?))")
+            labels += store.label(names.METADATA_PREFIX + key, value), store.MORE_METADATA_LABEL
         since = filters.since.timestamp() * 1e9 - 1e6 if filters.since else 0
         sql = "SELECT key FROM bundles INDEXED BY bundles_by_time WHERE {} ORDER BY latest DESC".format(
             " AND ".join(["latest >= ?", *conditions, f"key GLOB '{store.REQUEST}*'"])

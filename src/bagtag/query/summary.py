@@ -112,7 +112,7 @@ def busy(nodes: Iterable[Node]) -> list[Interval]:
     for node in nodes:
         above = node.parent
         while node.resumes and above and above not in waiting:
-            if above.span.start < node.resumes.span.end:
+            if above.span.start < node.resumes.span.end and above.span.end > node.span.start:
                 waiting.add(above)
             above = above.parent
     stretches: list[Interval] = []
