@@ -29,18 +29,18 @@ class Source:
         self.on_chunk: Callable[[Any], None] | None = None
 
     def prepare(self) -> Awaitable[None] | None:
-        """Work that an async stream awaits before `open`."""
+        """Called at the first read. An async stream awaits the result, if there is one."""
         return None
 
     def open(self) -> Any:
-        """Returns the generator, at the first read."""
+        """Returns the generator."""
         return self._stream
 
     def close(self, error: BaseException | None) -> None:
         """Called once if the stream was read at all, however it ends."""
 
 
-class _Room:
+class Room:
     """A stream's own `Context`, kept in step with its reader's."""
 
     __slots__ = ("_given", "_inner", "_reader", "_scope", "_seen", "_taken", "_versions", "run")
@@ -74,8 +74,9 @@ class _Room:
             return
         self._remember()
 
-    def leave(self, source: Source, error: BaseException | None) -> None:
-        self.run(source.close, error)
+    def leave(self, source: Source | None = None, error: BaseException | None = None) -> None:
+        if source is not None:
+            self.run(source.close, error)
         self._scope.close()
         self.sync()
 
@@ -114,10 +115,11 @@ def _carry(now: Context, before: Context, tokens: _Tokens) -> None:
 
 
 def isolate(source: Source, snapshot: Snapshot) -> Generator[Any, Any, Any]:
-    room = _Room(snapshot)
+    room = Room(snapshot)
     run, sync = room.run, room.sync
     value = None
     try:
+        run(source.prepare)
         stream: Generator[Any, Any, Any] = run(source.open)
         resume: Callable[[Any], Any] = stream.send
         while True:
@@ -145,12 +147,12 @@ def isolate(source: Source, snapshot: Snapshot) -> Generator[Any, Any, Any]:
         raise
     finally:
         del value
-    room.leave(source, None)
+    room.leave(source)
     return result
 
 
 async def aisolate(source: Source, snapshot: Snapshot) -> AsyncGenerator[Any, Any]:
-    room = _Room(snapshot)
+    room = Room(snapshot)
     wait, sync = room.wait, room.sync
     try:
         if (preparing := room.run(source.prepare)) is not None:
@@ -177,7 +179,7 @@ async def aisolate(source: Source, snapshot: Snapshot) -> AsyncGenerator[Any, An
     except BaseException as error:
         room.leave(source, error)
         raise
-    room.leave(source, None)
+    room.leave(source)
 
 
 def _first_step(stream: AsyncGenerator[T, Any]) -> Awaitable[T]:

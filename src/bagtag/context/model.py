@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -12,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationInfo, 
 from bagtag.context import values
 
 if TYPE_CHECKING:
+    from opentelemetry.context import Context
+
     from bagtag.context.store import Store
 
 CALL_ID_HEADER = "x-agent-foundry-call-id"
@@ -42,12 +44,14 @@ class Mark:
 
 
 class Locker:
-    """Holds the stores that one request has used. All of its contexts share it; a pickle leaves it empty."""
+    """What one request keeps in this process. All of its contexts share it; a pickle leaves it empty."""
 
-    __slots__ = ("stores",)
+    __slots__ = ("arrive", "stores")
 
-    def __init__(self) -> None:
+    def __init__(self, arrive: Callable[[Context], Context] | None = None) -> None:
         self.stores: dict[object, Store] = {}
+        self.arrive = arrive
+        """Adds the sender's span and baggage, for a context that came in headers."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Locker, ()
@@ -163,7 +167,7 @@ class RequestContext(BaseModel):
         copy = super().model_copy(update=changed, deep=deep)
         copy._marks &= ~(Mark.FROM_RUN | sum(Mark.OF_FIELD.get(name, 0) for name in changed))
         if changed.keys() & {"request_id", "user_id"}:
-            copy._locker = Locker()
+            copy._locker = Locker(self._locker.arrive)
         return copy
 
     def __bool__(self) -> bool:

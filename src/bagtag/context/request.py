@@ -9,7 +9,7 @@ import wrapt
 
 from bagtag.context.isolation import keep_in
 from bagtag.context.merge import merge
-from bagtag.context.model import UNSET, RequestContext, assemble
+from bagtag.context.model import UNSET, RequestContext, assemble, locker_of
 from bagtag.context.scope import Scope, Snapshot, State, surroundings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,6 +19,8 @@ T = TypeVar("T")
 def open_scope(given: RequestContext | None) -> Scope:
     """A scope, not yet entered, for `given` merged with what surrounds it."""
     outer, base, adopted = surroundings(new_request=True)
+    if given is not None and (arrive := locker_of(given).arrive):
+        base = arrive(base)
     state = State(merge(given, outer.context if outer else from_baggage(adopted)), outer)
     return Scope(state, state.into(base))
 
@@ -93,13 +95,13 @@ def bind(target: T) -> T:
     if inspect.isgenerator(target) or inspect.isasyncgen(target):
         return cast(T, keep_in(snapshot, target))
     if inspect.iscoroutine(target):
-        return cast(T, _await_in(snapshot.scope(), target))
+        return cast(T, await_in(snapshot.scope(), target))
     if callable(target):
         return _each_call_in(snapshot.scope, target)
     raise TypeError(f"bind() takes a function, a coroutine or a generator, not {type(target).__name__}")
 
 
-async def _await_in(scope: Scope, coroutine: Any) -> Any:
+async def await_in(scope: Scope, coroutine: Any) -> Any:
     with scope:
         return await coroutine
 
@@ -110,7 +112,7 @@ def _each_call_in(new_scope: Callable[[], Scope], function: F) -> F:
             result = wrapped(*args, **kwargs)
             snapshot = Snapshot()
         if inspect.iscoroutine(result):
-            return _await_in(snapshot.scope(), result)
+            return await_in(snapshot.scope(), result)
         return keep_in(snapshot, result)
 
     # wrapt keeps `inspect.iscoroutinefunction` and its kin true, which web frameworks depend on.

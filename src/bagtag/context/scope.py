@@ -39,7 +39,7 @@ shared_baggage: Callable[[RequestContext], dict[str, str]] | None = None
 class State:
     """What is known about the request that a scope stands for. Streams and jobs share it with that scope."""
 
-    __slots__ = ("baggage", "carriers", "context", "inbound", "latest", "run", "stamp")
+    __slots__ = ("baggage", "carriers", "context", "inbound", "latest", "root", "run", "stamp")
 
     def __init__(self, context: RequestContext, outer: State | None = None, *, inbound: bool = False) -> None:
         self.context = context
@@ -48,10 +48,12 @@ class State:
         """The context as span attributes, once a span has needed them."""
         self.inbound: bool = inbound or (outer is not None and outer.inbound)
         """Whether a caller outside the process began this request."""
+        self.root: State | None = outer and (outer.root or outer)
+        """The outermost state, if that is not this one."""
         self.run: Any = outer and outer.run
         """The innermost run."""
-        self.carriers: tuple[tuple[object, State], ...] = outer.carriers if outer else ()
-        """The carriers of the enclosing runs, innermost first."""
+        self.carriers: tuple[tuple[object, Any], ...] = outer.carriers if outer else ()
+        """Each enclosing run that has a carrier, as `(carrier, run)`, innermost first."""
         same_request = outer is not None and outer.context.request_id == context.request_id
         self.latest: list[Any] = outer.latest if outer and same_request else [None]
         """One cell for the whole request, which holds the trace of its latest run."""
@@ -83,9 +85,11 @@ class Scope:
     It takes ownership of `otel_context`.
     """
 
-    __slots__ = ("_outer_otel", "_token", "ended", "otel", "outer", "piping", "revoked", "state")
+    __slots__ = ("_outer_otel", "_token", "ended", "feeds", "otel", "outer", "revoked", "state")
 
-    def __init__(self, state: State | None, otel_context: Context, *, ended: bool = False) -> None:
+    def __init__(
+        self, state: State | None, otel_context: Context, *, ended: bool = False, feeds: str | None = None
+    ) -> None:
         self.state = state
         self.otel = otel_context
         self.outer: Scope | None = None
@@ -93,8 +97,8 @@ class Scope:
         """Tasks that began in the scope still see it, but a new request inherits nothing from it."""
         self.revoked = False
         """It was left from somewhere other than where it was entered, and applies nowhere."""
-        self.piping = False
-        """Streams that are made here feed the stream that owns this scope, and are read nowhere else."""
+        self.feeds = feeds
+        """The framework whose stream this scope lies within, if what runs here only feeds that stream."""
 
     def __enter__(self) -> None:
         self.outer = SCOPE.get()
@@ -179,16 +183,17 @@ def surroundings(*, new_request: bool) -> tuple[State | None, Context, str | Non
 class Snapshot:
     """The current request and span, kept in order to be current again somewhere else."""
 
-    __slots__ = ("_ended", "_otel", "state")
+    __slots__ = ("_ended", "_feeds", "_otel", "state")
 
-    def __init__(self) -> None:
+    def __init__(self, feeds: str | None = None) -> None:
+        self._feeds = feeds
         scope = active()
         self.state = None if scope is None else scope.state
         self._ended = scope is not None and scope.ended
         self._otel = Context(OTEL.get())
 
     def scope(self) -> Scope:
-        return Scope(self.state, Context(self._otel), ended=self._ended)
+        return Scope(self.state, Context(self._otel), ended=self._ended, feeds=self._feeds)
 
 
 def detached() -> Scope:

@@ -7,6 +7,8 @@ from typing import Any
 
 import wrapt
 
+from bagtag.guard import Guard, warn_once
+
 Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 """Called with the wrapped function, its instance, and the call's arguments and keywords."""
 
@@ -14,12 +16,23 @@ Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 class Patches:
     """The changes that one integration has made."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "a library") -> None:
         self.active: list[str] = []
         self.missing: list[str] = []
+        self._name = name
         self._undo: list[Callable[[], object]] = []
         # wrapt tests this at each call, which disarms wrappers that others have since wrapped or kept.
         self._enabled = [True]
+
+    def after_import(self, module: str, install: Callable[[], object]) -> None:
+        """Call `install` once `module` is loaded, which may be now, or never."""
+
+        def loaded(_: object) -> None:
+            if self._enabled:
+                with Guard(f"hooking {self._name}"):
+                    install()
+
+        wrapt.register_post_import_hook(loaded, module)
 
     def find(self, target: str) -> tuple[Any, str, Any] | None:
         """The owner, name and value of `"module:Class.name"`. One that is gone is noted in `missing`."""
@@ -32,6 +45,7 @@ class Patches:
             return owner, name, inspect.getattr_static(owner, name)
         except (ImportError, AttributeError):
             self.missing.append(target)
+            warn_once(f"bagtag cannot hook %s in this version of {self._name}; see `bagtag doctor`", target)
             return None
 
     def wrap(self, target: str, wrapper: Wrapper) -> None:

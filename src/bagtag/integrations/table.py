@@ -1,16 +1,14 @@
 """Everything that bagtag hooks into. Set-up, the instrumentors and `doctor` all read this table.
 
-An integration is a module of this package with one function, `install(patches)`. It is imported when
-its library is, and not before.
+An integration is the module of this package that has the row's name, with one function,
+`install(patches)`. It is imported when its library is, and not before.
 """
 
 import threading
 from importlib import import_module
 from typing import NamedTuple
 
-import wrapt
-
-from bagtag.guard import Guard, warn_once
+from bagtag import env
 from bagtag.integrations.patches import Patches
 
 
@@ -18,55 +16,57 @@ class Integration(NamedTuple):
     name: str
     """Its entry point is `bagtag_<name>`."""
     package: str | None
-    """The distribution that it hooks, or `None` for the standard library."""
+    """The distribution that it hooks, or `None` for one that is always there."""
     after: str
     """The module whose import sets off `install`."""
-    module: str
-    """The module, under `bagtag.integrations`, that has `install`."""
+    brings: tuple[str, ...] = ()
+    """The integrations that it is incomplete without."""
 
 
-INTEGRATIONS = (
-    Integration("pydantic_ai", "pydantic-ai-slim", "pydantic_ai", "pydantic_ai"),
-    Integration("langchain", "langchain-core", "langchain_core.runnables.base", "langchain"),
-    Integration("langgraph", "langgraph", "langgraph.pregel.main", "langgraph"),
-)
+INTEGRATIONS = {
+    row.name: row
+    for row in (
+        Integration("pydantic_ai", "pydantic-ai-slim", "pydantic_ai"),
+        Integration("langchain", "langchain-core", "langchain_core", ("langgraph",)),
+        Integration("langgraph", "langgraph", "langgraph.pregel.main", ("langchain",)),
+        Integration("deepagents", "deepagents", "deepagents", ("langchain", "langgraph")),
+        Integration("starlette", "starlette", "starlette.applications"),
+        Integration("httpx", "httpx", "httpx"),
+        Integration("httpx2", "httpx2", "httpx2"),
+        Integration("requests", "requests", "requests"),
+        Integration("aiohttp", "aiohttp", "aiohttp"),
+        Integration("celery", "celery", "celery.app.task"),
+        Integration("mcp", "mcp", "mcp"),
+        Integration("baggage", None, "opentelemetry.baggage.propagation"),
+        Integration("threads", None, "concurrent.futures.thread"),
+        Integration("logging", None, "logging"),
+    )
+}
 
-installed: dict[str, Patches] = {}
-"""The integrations whose hooks are in place."""
+enabled: dict[str, Patches] = {}
+"""The integrations that are on. One whose library is not loaded has no patches yet."""
 
-_wanted: set[str] = set()
-_waiting: set[str] = set()
 _lock = threading.Lock()
+
+
+def switched_off() -> set[str]:
+    """The integrations that `OTEL_PYTHON_DISABLED_INSTRUMENTATIONS` names."""
+    listed = (env.text("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS") or "").lower().replace("-", "_")
+    words = listed.replace(",", " ").split()
+    return {name for name in INTEGRATIONS if f"bagtag_{name}" in words or "*" in words}
 
 
 def enable(integration: Integration) -> None:
     """Install the hooks now if the library is loaded, or else when it is."""
     with _lock:
-        _wanted.add(integration.name)
-        if integration.name in _waiting:
+        if integration.name in enabled:
             return
-        _waiting.add(integration.name)
-    wrapt.register_post_import_hook(lambda _: _install(integration), integration.after)
+        patches = enabled[integration.name] = Patches(integration.package or integration.name)
+    patches.after_import(
+        integration.after, lambda: import_module(f"bagtag.integrations.{integration.name}").install(patches)
+    )
 
 
 def disable(integration: Integration) -> None:
-    with _lock:
-        _wanted.discard(integration.name)
-        patches = installed.pop(integration.name, None)
-    if patches is not None:
+    if (patches := enabled.pop(integration.name, None)) is not None:
         patches.undo()
-
-
-def _install(integration: Integration) -> None:
-    with _lock:
-        _waiting.discard(integration.name)
-        if integration.name not in _wanted or integration.name in installed:
-            return
-        patches = installed[integration.name] = Patches()
-    with Guard(f"hooking {integration.name}"):
-        import_module(f"bagtag.integrations.{integration.module}").install(patches)
-    if patches.missing:
-        warn_once(
-            f"bagtag cannot hook %s in this version of {integration.package}; see `bagtag doctor`",
-            ", ".join(patches.missing),
-        )

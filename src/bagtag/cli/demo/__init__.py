@@ -1,0 +1,1 @@
+"""`bagtag demo`."""

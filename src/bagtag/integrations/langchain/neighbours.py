@@ -1,0 +1,28 @@
+"""Finds other tracers among LangChain's callback handlers, so that nothing gets a second span."""
+
+import sys
+from typing import Any
+
+_TRACERS = ("langfuse.", "openinference.", "opentelemetry.")
+
+
+def traced_elsewhere(*callbacks: Any) -> bool:
+    """Each argument is a callback manager, a list of handlers or `None`."""
+    managed = False
+    for given in callbacks:
+        if given is not None:
+            managed = managed or not isinstance(given, list)
+            for handler in getattr(given, "handlers", given):
+                if any(cls.__module__.startswith(_TRACERS) for cls in type(handler).__mro__):
+                    return True
+    if managed or (base := sys.modules.get("langchain_core.callbacks.base")) is None:
+        return False
+    # Instrumentors add their handler to each manager as it is made.
+    manager = base.BaseCallbackManager
+    return hasattr(manager.__init__, "__wrapped__") and traced_elsewhere(manager([]))
+
+
+def callbacks_in(config: Any) -> tuple[Any, Any]:
+    """The callbacks of a call with this config: its own, and those of the runnable around it."""
+    around = sys.modules["langchain_core.runnables.config"].var_child_runnable_config.get()
+    return config and config.get("callbacks"), around and around.get("callbacks")

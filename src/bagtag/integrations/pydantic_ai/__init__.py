@@ -1,0 +1,10 @@
+"""PydanticAI."""
+
+from bagtag.integrations.patches import Patches
+from bagtag.integrations.pydantic_ai import runs, steps, streams
+
+
+def install(patches: Patches) -> None:
+    runs.install(patches)
+    streams.install(patches)
+    steps.install(patches)

@@ -1,0 +1,154 @@
+"""The lifecycle that every framework's runs share: merge the context, attach it, trace, and end."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from time import perf_counter
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.trace import Link, NonRecordingSpan, SpanKind
+
+from bagtag import names
+from bagtag.context import carriers
+from bagtag.context.merge import merge
+from bagtag.context.model import Mark, RequestContext, assemble, locker_of, marks_of
+from bagtag.context.request import from_baggage
+from bagtag.context.scope import SPAN_KEY, Scope, State, active_state, current, surroundings
+from bagtag.tracing import failures
+from bagtag.tracing.pauses import Pause
+from bagtag.tracing.stamp import more_metadata
+from bagtag.tracing.steps import Attributes, Step
+
+_last_here: ContextVar[tuple[list[Any], int, float] | None] = ContextVar("bagtag.last_run", default=None)
+"""The request, trace id and end time of the last run in this task."""
+
+
+class Run(Step):
+    """A step that also has a context of its own. With no `name` it makes no spans."""
+
+    __slots__ = ("_outer", "_started", "context", "detail", "error", "open", "outcome", "recording", "scope")
+
+    def __init__(
+        self,
+        name: str | None,
+        attributes: Attributes,
+        kind: SpanKind = SpanKind.INTERNAL,
+        subject: object = None,
+        *,
+        known: Mapping[str, str | None],
+        streaming: bool = False,
+        resuming: bool = False,
+        pause: Pause | None = None,
+        carrier: object = None,
+        given: RequestContext | None = None,
+    ) -> None:
+        """`known` is what the framework knows. `carrier` and `given` come from `carriers.prepare`."""
+        outer, base, adopted = surroundings(
+            new_request=given is not None and given.request_id != current().request_id
+        )
+        if given is not None and outer is not None and marks_of(given) & Mark.FROM_RUN:
+            given = None  # The enclosing run's own, or else another request's, in a copy of its carrier.
+        enclosing = outer.context if outer else from_baggage(adopted)
+        parent = trace.get_current_span(base)
+        attributes[names.RUN_MODE] = "resume" if resuming else "stream" if streaming else "run"
+        links: tuple[Link, ...] = ()
+        if pause is None:
+            context = merge(given, enclosing, known=known)
+        else:
+            inbound = (outer is not None and outer.inbound) or getattr(
+                parent, "kind", None
+            ) is SpanKind.SERVER
+            context = _resumed(pause.context, given, enclosing, known, inbound)
+            if pause.context.user_id not in (None, context.user_id):
+                attributes[names.PAUSED_USER_ID] = pause.context.user_id
+            if pause.span is not None:
+                links = (Link(pause.span),)
+        if more := more_metadata(context):
+            attributes[names.MORE_METADATA] = more
+
+        self.context = context
+        self.outcome = failures.COMPLETED
+        """How the run ends if nothing is raised. Integrations set it when they see a pause."""
+        self.error: BaseException | None = None
+        """A failure that the framework does not raise through the run."""
+        self.detail: Any = None
+        """For the integration that made the run."""
+        self.open = True
+        self._outer = outer
+        self._started = perf_counter()
+        state = State(context, outer)
+        state.run = self
+        if carrier is None and state.carriers:
+            carrier = state.carriers[0][0]  # Subgraphs and subagents are handed their parent's.
+        elif type(carrier) is carriers.RunDict:
+            carrier[carriers.FIELD] = context
+        if carrier is not None:
+            state.carriers = ((carrier, self), *state.carriers)
+        self.scope = scope = Scope(state, state.into(base))
+        if links and not parent.get_span_context().is_valid:
+            dict.__setitem__(scope.otel, SPAN_KEY, NonRecordingSpan(links[0].context))
+        scope.__enter__()
+        self._start(name, attributes, kind, subject, scope.otel, links)
+        self.recording = self.span.is_recording()
+        """Whether the steps of this run get spans."""
+        self._note_trace(state)
+
+    def adopt_thread(self, thread_id: str | None) -> None:
+        """Take the thread id that the framework made up, in place of one that this run made up."""
+        context, state, outer = self.context, self.scope.state, self._outer
+        inherited = outer is not None and outer.context.thread_id == context.thread_id
+        if thread_id and state is not None and marks_of(context) & Mark.THREAD_GENERATED and not inherited:
+            fields = {**context.__dict__, "thread_id": thread_id}
+            self.context = state.context = assemble(fields, marks_of(context), locker_of(context))
+
+    def _note_trace(self, state: State) -> None:
+        if trace_id := self.span.get_span_context().trace_id:
+            state.latest[0] = (trace_id, self._started)
+            if self._outer is not None:
+                self._outer.latest[0] = state.latest[0]
+
+    def end(self, error: BaseException | None = None, result: Any = None) -> None:
+        self.open = False
+        error, self.error = error or self.error, None
+        outcome = self.outcome if error is None else failures.outcome_of(error)
+        if outcome == failures.CANCELLED and self.outcome == failures.INTERRUPTED:
+            outcome = failures.INTERRUPTED  # The reader left at the pause.
+        scope, outer = self.scope, self._outer
+        scope.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
+        # The state refers to this run, and tasks that outlive the run keep the state.
+        del self.scope, self._outer
+        self.detail = None
+        if outer is not None and outer.run is None and not scope.revoked:
+            _last_here.set((outer.latest, self.span.get_span_context().trace_id, perf_counter()))
+        self._finish(error, result, {names.RUN_OUTCOME: outcome}, outcome == failures.FAILED)
+
+
+def _resumed(
+    paused: RequestContext,
+    given: RequestContext | None,
+    enclosing: RequestContext | None,
+    known: Mapping[str, str | None],
+    inbound: bool,
+) -> RequestContext:
+    """The paused user goes on if that user resumes, or a worker that names nobody does."""
+    itself = merge(given, enclosing, known=known, paused_id=paused.request_id)
+    inherits = not inbound if itself.user_id is None else itself.user_id == paused.user_id
+    return merge(given, enclosing, paused, known=known, paused_id=paused.request_id) if inherits else itself
+
+
+def current_run() -> Run | None:
+    state = active_state()
+    run = None if state is None else state.run
+    return run if run is not None and run.open else None
+
+
+def trace_id() -> str | None:
+    """The current trace's id as 32 hex digits, or else that of the request's latest run, or `None`."""
+    found = trace.get_current_span().get_span_context().trace_id
+    if not found and (state := active_state()) is not None and state.latest[0] is not None:
+        found, started = state.latest[0]
+        # Among runs that overlapped, a task means its own.
+        own = _last_here.get()
+        if own is not None and own[0] is state.latest and own[2] > started:
+            found = own[1]
+    return f"{found:032x}" if found else None
