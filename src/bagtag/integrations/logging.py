@@ -1,0 +1,41 @@
+"""Log records made in a request get its ids. Other records and the application's fields are untouched."""
+
+from copy import copy
+from logging import LogRecord
+from typing import Any
+
+from bagtag.guard import Guard
+from bagtag.integrations.patches import Patches
+from bagtag.propagation.logs import FIELDS, log_fields
+
+UNKNOWN = "-"
+
+_guard = Guard("adding to a log record")
+
+
+def install(patches: Patches) -> None:
+    # Not a record factory: that runs before `extra` is applied, which then refuses a name that is taken.
+    patches.wrap("logging:Logger.makeRecord", _make_record)
+    patches.wrap("logging:PercentStyle.format", _format)
+
+
+def _make_record(wrapped: Any, logger: Any, args: Any, kwargs: Any) -> Any:
+    record = wrapped(*args, **kwargs)
+    with _guard:
+        for name, value in log_fields().items():
+            record.__dict__.setdefault(name, value)
+    return record
+
+
+def _format(wrapped: Any, style: Any, args: tuple[LogRecord], kwargs: Any) -> Any:
+    """A format of any style may name the fields, also for a record that lacks them."""
+    try:
+        return wrapped(*args, **kwargs)
+    except ValueError as error:
+        if not args or not isinstance(error.__context__, KeyError):
+            raise
+    record = copy(args[0])
+    for name in FIELDS:
+        if name not in (style._defaults or ()):
+            record.__dict__.setdefault(name, UNKNOWN)
+    return wrapped(record)

@@ -1,0 +1,175 @@
+"""The context as W3C baggage: https://www.w3.org/TR/baggage/"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Self
+from urllib.parse import quote, unquote
+
+from pydantic_core import from_json, to_json
+
+from bagtag import names
+from bagtag.context import values
+from bagtag.context.masking import without_secrets
+from bagtag.context.model import UNSET, Mark, RequestContext, assemble, marks_of, now
+from bagtag.guard import warn_once
+
+MAX_BYTES = 8192
+MAX_MEMBER_BYTES = 4096
+MAX_MEMBERS = 64
+MAX_FOREIGN_MEMBERS = 180
+# gunicorn, aiohttp and nginx refuse a header line, name included, of about 8,192 bytes.
+MAX_WRITTEN_BYTES = 8160
+
+_TENANT = names.METADATA_PREFIX + "tenant"
+_FIELD_OF = {name: field for field, name in names.ID_FIELDS.items()}
+_ESSENTIAL = frozenset((*_FIELD_OF, _TENANT))
+_STAYS_HOME = Mark.INFERRED | Mark.USER_FROM_FOUNDRY
+
+_TOKEN_PUNCTUATION = "!#$%&'*+^`|"
+_is_token = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
+_needs_no_quoting = re.compile(r"[\w.~-]*", re.ASCII).fullmatch
+_is_not_json = re.compile(r'(?![\s\d"\[{-]|(?:true|false|null)\s*\Z).*\S', re.DOTALL).fullmatch
+
+
+class Member(str):
+    """The decoded value of someone else's member, which remembers how to pass it on unchanged."""
+
+    written: str
+
+    @classmethod
+    def of(cls, value: object, written: str) -> Self:
+        member = cls(value)
+        member.written = written
+        return member
+
+
+def parse(header: str) -> dict[str, str]:
+    """The well-formed members within the limits, decoded. Of two with one name, the last counts."""
+    if len(header) > MAX_BYTES:
+        header = header[: MAX_BYTES + 1].rpartition(",")[0]
+    members: dict[str, str] = {}
+    for entry in header.replace("\t", " ").split(",", MAX_FOREIGN_MEMBERS)[:MAX_FOREIGN_MEMBERS]:
+        name, equals, rest = entry.partition("=")
+        name = name.strip(" ")
+        if equals and len(entry) <= MAX_MEMBER_BYTES and rest.isascii() and rest.isprintable():
+            value = unquote(rest.partition(";")[0].strip())
+            if name in _ESSENTIAL or name == names.TAGS:
+                members[name] = value
+            elif not _is_token(name):
+                continue
+            elif names.is_context_name(name):
+                members[unquote(name)] = value
+            else:
+                members[name] = Member.of(value, entry.strip())
+    return members
+
+
+def write(members: Mapping[str, object]) -> str:
+    """The header. Room goes to ids and the tenant, then other people's members, tags and other metadata."""
+    essential, theirs, optional = [], [], []
+    for name, value in members.items():
+        if name in _ESSENTIAL:
+            essential.append(f"{name}={_quote(value)}")
+        elif names.is_context_name(name):
+            optional.append(f"{_quote(name)}={_quote(value)}")
+        elif isinstance(value, Member):
+            theirs.append(value.written)
+        else:
+            theirs.append(f"{quote(name, _TOKEN_PUNCTUATION)}={_quote(value)}")
+    entries = essential + theirs + optional
+    header = ",".join(entries)
+    if len(header) <= MAX_MEMBER_BYTES and len(entries) <= MAX_MEMBERS:
+        return header
+
+    kept: list[str] = []
+    room = MAX_WRITTEN_BYTES
+    for group, limit in ((essential + theirs, MAX_FOREIGN_MEMBERS), (optional, MAX_MEMBERS)):
+        for entry in group:
+            size = min(room, MAX_MEMBER_BYTES) if len(kept) < limit else 0
+            if len(entry) > size:
+                name = entry.partition("=")[0]
+                warn_once("The baggage header is full, so bagtag does not send all of %.80r", name)
+                entry = _first_tags(members[name], size) if name == names.TAGS else ""
+            if entry:
+                kept.append(entry)
+                room -= len(entry) + 1
+    return ",".join(kept)
+
+
+def _quote(value: object) -> str:
+    text = str(value)
+    if len(text) > MAX_MEMBER_BYTES:
+        return text  # It will be left out, however it is spelled.
+    return text if _needs_no_quoting(text) else quote(text, "", errors="replace")
+
+
+def _first_tags(written: object, size: int) -> str:
+    """The member with as many of the tags as fit in `size`, if any do."""
+    tags, entry = _tags_of(str(written)), ""
+    for count in range(1, len(tags) + 1):
+        longer = f"{names.TAGS}={_quote(to_json(tags[:count]).decode())}"
+        if len(longer) > size:
+            break
+        entry = longer
+    return entry
+
+
+def members_of(context: RequestContext) -> dict[str, str]:
+    """The context by attribute name, less what must not leave this process."""
+    fields = outgoing_fields(context)
+    members = {name: fields[field] for field, name in names.ID_FIELDS.items() if fields[field] is not None}
+    if context.tags:
+        members[names.TAGS] = to_json(context.tags).decode()
+    for key, value in without_secrets(context.metadata).items():
+        # Text goes as it is, for other readers, unless it could be taken for another JSON value.
+        plain = type(value) is str and _is_not_json(value)
+        members[names.METADATA_PREFIX + key] = value if plain else to_json(value).decode()
+    return members
+
+
+def outgoing_fields(context: RequestContext) -> dict[str, Any]:
+    """The fields without Foundry's user, or what a run inferred about itself. Do not change the dict."""
+    hidden = marks_of(context) & _STAYS_HOME
+    if not hidden:
+        return context.__dict__
+    return context.__dict__ | {name: None for name, mark in Mark.OF_FIELD.items() if mark & hidden}
+
+
+def context_in(members: Mapping[str, str]) -> RequestContext:
+    """The context that `members` describe. A value that a context could not hold counts as missing."""
+    fields = {**UNSET, "created_at": now()}
+    metadata = {}
+    for name, value in members.items():
+        if name in _FIELD_OF:
+            fields[_FIELD_OF[name]] = values.usable_id(value)
+        elif name.startswith(names.METADATA_PREFIX):
+            metadata[name.removeprefix(names.METADATA_PREFIX)] = _value_of(value)
+        elif name == names.TAGS:
+            fields["tags"] = _tags_of(value)
+    fields["request_id"] = request_id_in(members)
+    if metadata:
+        fields["metadata"] = values.clean_metadata(metadata, limited=False)
+    return assemble(fields, Mark.SESSION_FROM_CALLER if fields["session_id"] else 0)
+
+
+def request_id_in(members: Mapping[str, object]) -> str | None:
+    request_id = values.usable_id(members.get(names.REQUEST_ID))
+    return request_id if request_id and request_id.isprintable() else None
+
+
+def foreign(members: Mapping[str, Any]) -> dict[str, Any]:
+    """The members that are not part of a request context."""
+    return {name: value for name, value in members.items() if not names.is_context_name(name)}
+
+
+def _value_of(text: str) -> Any:
+    try:
+        return text if _is_not_json(text) else from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return text
+
+
+def _tags_of(text: str) -> tuple[str, ...]:
+    tags = _value_of(text)
+    usable = map(values.usable_id, tags if isinstance(tags, list) else text.split(","))
+    return tuple(dict.fromkeys(filter(None, usable)))[: values.MAX_TAGS]

@@ -1,0 +1,189 @@
+"""A request from outside the process: what is believed of its headers, and `identify()`."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import quote
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from bagtag import env, names
+from bagtag.context.merge import merge
+from bagtag.context.model import (
+    CALL_ID_HEADER,
+    EMPTY,
+    UNSET,
+    Mark,
+    RequestContext,
+    assemble,
+    locker_of,
+    marks_of,
+    new_id,
+    now,
+)
+from bagtag.context.scope import BAGGAGE_KEY, OTEL, SPAN_KEY, Scope, State, active_state
+from bagtag.context.values import usable_id
+from bagtag.guard import logger, warn_once
+from bagtag.propagation import encoding, trust
+from bagtag.propagation.traceparent import CallerSpan, continuing
+from bagtag.tracing.stamp import stamp
+
+KEY = "bagtag.request"
+"""Where an ASGI scope or a WSGI environ holds its `Inbound`."""
+
+REQUEST_ID_HEADER = "x-request-id"
+USER_HEADER = "x-agent-user-id"
+HEADERS = ("baggage", "traceparent", "tracestate", REQUEST_ID_HEADER, USER_HEADER, CALL_ID_HEADER)
+
+_PUNCTUATION = "!#$%()*+/:;=?@[]^{|}"
+_is_request_id = re.compile(rf"[\w.~{re.escape(_PUNCTUATION)}-]{{1,200}}", re.ASCII).fullmatch
+_is_call_id = re.compile(r"[ -~]{1,4096}").fullmatch
+
+
+class Policy:
+    """Whom a middleware believes. `None` leaves a choice to the environment."""
+
+    def __init__(self, trusted: bool | Callable[[Any], Any] | None, foundry: bool | None) -> None:
+        if not (trusted is None or isinstance(trusted, bool) or callable(trusted)):
+            raise TypeError(f"trust must be True, False or a function, not {trusted!r}")
+        if not (foundry is None or isinstance(foundry, bool)):
+            raise TypeError(f"foundry must be True or False, not {foundry!r}")
+        self.trust = trust.inbound() if trusted is None else trusted
+        self.foundry = trust.hosted_on_foundry() if foundry is None else foundry
+
+
+def trust_failed(error: Exception) -> bool:
+    """A trust function that trips over a caller's headers has not vouched for that caller."""
+    warn_once("The trust function raised %s, so the caller is not trusted", type(error).__name__)
+    logger.debug("The fault in full:", exc_info=error)
+    return False
+
+
+class Inbound(State):
+    """The state of one request from outside. It shares nothing with whatever was current before."""
+
+    __slots__ = ("_identified", "_lasting", "_offered", "foundry", "headers", "holds_received", "trusted")
+
+    def __init__(self) -> None:
+        super().__init__(EMPTY, inbound=True)
+        self._identified: RequestContext | None = None
+
+    def admit(self, headers: Mapping[str, str], trusted: bool, foundry: bool) -> Scope:
+        """A scope, not yet entered, for the request that `headers` describe.
+
+        A second call, from a middleware further in, replaces what the first believed.
+        """
+        self.headers, self.trusted, self.foundry = headers, trusted, foundry
+        members = encoding.parse(headers["baggage"]) if "baggage" in headers else {}
+        theirs = encoding.foreign(members)
+        self.holds_received = len(members) - len(theirs) > (names.REQUEST_ID in members)
+        """Whether the application holds a caller's identity in headers that it might forward unawares."""
+        base = self._surroundings()
+        self._believe(members)
+
+        self.baggage = theirs | base.get(BAGGAGE_KEY, {})  # type: ignore[operator]
+        if trusted:
+            base = continuing(base, headers)
+        else:
+            for name in filter(is_langfuse_name, theirs):
+                del self.baggage[name]
+        self.update(self._merged())
+        span = base.get(SPAN_KEY)
+        if getattr(span, "kind", None) is trace.SpanKind.SERVER:
+            stamp(span, self)
+        return Scope(self, Context({**base, BAGGAGE_KEY: self.baggage}))
+
+    def _surroundings(self) -> Context:
+        """The OpenTelemetry context to build on, which may hold a server span that began further out."""
+        around, base = active_state(), OTEL.get()
+        if around is not None and (around.root or around) is not self:
+            return Context()
+        if isinstance(base.get(SPAN_KEY), CallerSpan):
+            return Context({key: value for key, value in base.items() if key != SPAN_KEY})
+        return base
+
+    def _believe(self, members: Mapping[str, str]) -> None:
+        request_id = request_id_of(members, self.headers) or self.context.request_id or new_id()
+        fields = {**UNSET, "request_id": request_id, "created_at": self.context.created_at or now()}
+        offered = encoding.context_in(members) if self.trusted and self.holds_received else None
+        if offered is not None:
+            fields["parent_id"] = offered.parent_id
+        if self.foundry:
+            call_id = self.headers.get(CALL_ID_HEADER, "").strip()
+            fields["call_id"] = call_id if _is_call_id(call_id) else None
+            fields["session_id"] = usable_id(env.text("FOUNDRY_AGENT_SESSION_ID"))
+            if user_id := usable_id(self.headers.get(USER_HEADER)):
+                platform = {**fields, "user_id": user_id}
+                offered = merge(
+                    assemble(platform, Mark.USER_FROM_FOUNDRY | Mark.SESSION_FROM_CALLER), offered
+                )
+        self._offered = offered
+        self._lasting = assemble(fields, Mark.SESSION_FROM_CALLER if fields["session_id"] else 0)
+        """What is true of the request whoever turns out to be asking."""
+
+    def _merged(self) -> RequestContext:
+        if self._identified is None and self._offered is None:
+            return self._lasting
+        return merge(self._identified, self._offered, self._lasting)
+
+    def identify(self, given: RequestContext) -> None:
+        """Lay `given` over the headers, and over what earlier calls said."""
+        request_id = given.request_id or self.context.request_id
+        marks = (
+            marks_of(self.context) & Mark.USER_FROM_FOUNDRY if given.user_id == self.context.user_id else 0
+        )
+        fields = {**given.__dict__, "request_id": request_id, "created_at": self.context.created_at}
+        self._identified = merge(assemble(fields, marks), self._identified)
+        self.update(_keeping_stores(self._merged(), self.context))
+
+    def response_header(self) -> str:
+        """The request id, with anything that could not stand in a header percent-encoded."""
+        request_id = str(self.context.request_id)
+        return request_id if _is_request_id(request_id) else quote(request_id, _PUNCTUATION)
+
+
+def _keeping_stores(context: RequestContext, before: RequestContext) -> RequestContext:
+    return assemble(context.__dict__, marks_of(context), locker_of(before))
+
+
+def is_langfuse_name(name: str) -> bool:
+    """Langfuse's SDK takes a user, session and tags from members with such names."""
+    return name.startswith("langfuse_")
+
+
+def request_id_of(members: Mapping[str, str], headers: Mapping[str, str]) -> str | None:
+    """The first valid request id in the baggage or `X-Request-ID`."""
+    if members and (request_id := encoding.request_id_in(members)):
+        return request_id
+    first = headers.get(REQUEST_ID_HEADER, "").partition(",")[0].strip()
+    return first if _is_request_id(first) else None
+
+
+def inbound_of(state: State | None) -> Inbound | None:
+    root = state and (state.root or state)
+    return root if isinstance(root, Inbound) else None
+
+
+def identify(**fields: Any) -> RequestContext:
+    """Say who is asking, for the rest of the middleware's request and on its spans that are still open.
+
+    It takes the fields of `RequestContext`, outranks the caller's headers, and returns the new context.
+    """
+    given = RequestContext(**fields)
+    state = active_state()
+    request = inbound_of(state)
+    if state is None or request is None:
+        # Any other scope may be shared by many callers.
+        warn_once(
+            "bagtag.identify() does nothing outside the middleware: call bagtag.setup() for FastAPI or "
+            "Starlette, add RequestContextMiddleware to another app, or use bagtag.request()"
+        )
+        return EMPTY if state is None else state.context
+    request.identify(given)
+    if state is not request:
+        own = state.context
+        ids = {**given.__dict__, "request_id": own.request_id, "parent_id": own.parent_id, "created_at": None}
+        marks = marks_of(request.context) & Mark.USER_FROM_FOUNDRY if given.user_id else 0
+        state.update(merge(assemble(ids, marks), own, request.context))
+    return state.context

@@ -1,0 +1,60 @@
+"""What a call to another host is told. Every client's adapter asks here, once for each redirect."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bagtag import names
+from bagtag.context import scope
+from bagtag.context.model import CALL_ID_HEADER
+from bagtag.context.scope import BAGGAGE_KEY, OTEL, State
+from bagtag.guard import Guard
+from bagtag.propagation import encoding, trust
+from bagtag.propagation.inbound import inbound_of
+from bagtag.propagation.traceparent import trace_headers
+
+guard = Guard("adding headers to a call")
+
+
+def headers_for(state: State, host: str | None, own: Mapping[str, Any]) -> dict[str, str]:
+    """The headers to lay over the application's `own`, whose keys ignore case, on a call to `host`."""
+    added = {}
+    if trust.is_trusted(host):
+        if "traceparent" not in own:
+            added = trace_headers()
+        added["baggage"] = whole_baggage(state, own.get("baggage"))
+    elif (request := inbound_of(state)) and request.holds_received and "baggage" in own:
+        # A gateway passes its caller's headers on, and with them an identity that was meant for it alone.
+        members = encoding.parse(text_of(own["baggage"]))
+        kept = {name: members[name] for name in members if name == names.REQUEST_ID} | encoding.foreign(
+            members
+        )
+        if len(kept) < len(members):
+            added["baggage"] = encoding.write(kept)
+    call_id = state.context.call_id
+    if call_id and trust.is_foundry(host) and CALL_ID_HEADER not in own:
+        added[CALL_ID_HEADER] = call_id
+    return added
+
+
+def whole_baggage(state: State | None, existing: object) -> str:
+    """The header with the whole context, and other people's members from `existing` and ordinary baggage."""
+    members = {} if state is None else encoding.members_of(state.context)
+    if existing:
+        members |= encoding.foreign(still_valid(existing, members.get(names.REQUEST_ID)))
+    return encoding.write(members | encoding.foreign(OTEL.get().get(BAGGAGE_KEY, {})))  # type: ignore[arg-type]
+
+
+def still_valid(header: object, request_id: object) -> dict[str, str]:
+    """The members of a header that is being written to, unless it is left over from another request."""
+    members = encoding.parse(text_of(header))
+    return members if members.get(names.REQUEST_ID, request_id) == request_id else {}
+
+
+def ordinary_members(state: State) -> dict[str, Any]:
+    """The part of the context that goes wherever trace context goes."""
+    shared = scope.shared_baggage
+    return {names.REQUEST_ID: state.context.request_id} if shared is None else shared(state.context)
+
+
+def text_of(value: object) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)

@@ -1,0 +1,32 @@
+"""Continuing a trace in another process."""
+
+from collections.abc import Mapping
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from bagtag.context.scope import SPAN_KEY
+
+_W3C = TraceContextTextMapPropagator()
+
+
+class CallerSpan(trace.NonRecordingSpan):
+    """The sender's span, made current by bagtag in case no server span continues the trace."""
+
+
+def trace_headers() -> dict[str, str]:
+    """`traceparent` and `tracestate` for the current span, sampled or not."""
+    headers: dict[str, str] = {}
+    _W3C.inject(headers)
+    return headers
+
+
+def continuing(base: Context, headers: Mapping[str, str]) -> Context:
+    """`base` with the span that `headers` name, unless it has a span already."""
+    if "traceparent" not in headers or trace.get_current_span(base).get_span_context().is_valid:
+        return base
+    if not headers.get("tracestate", "").isprintable():  # It would be logged as it is.
+        headers = {"traceparent": headers["traceparent"]}
+    caller = trace.get_current_span(_W3C.extract(headers)).get_span_context()
+    return Context({**base, SPAN_KEY: CallerSpan(caller)}) if caller.is_valid else base
