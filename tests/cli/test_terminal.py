@@ -53,18 +53,18 @@ related   req-2
 services  shop, orders
 spans     10 in trace ...
 
-POST /chat  in shop                                             2.10 s            ━━━━━━━━━━
-├ invoke_agent support ‖ interrupted  user u-123, request re…   2.00 s            ━━━━━━━━━━
-│ ├ chat gpt-5                                                  740 ms  1,200→40  ╺━━━
-│ ├ execute_tool find_order ✗ failed                            200 ms                ━
+POST /chat  in shop                                 2.10 s            ━━━━━━━━━━━━━━━━━
+├ invoke_agent support ‖ interrupted  user u-123    2.00 s            ╺━━━━━━━━━━━━━━━━
+│ ├ chat gpt-5                                      740 ms  1,200→40  ╺━━━━━╸
+│ ├ execute_tool find_order ✗ failed                200 ms                  ╺━
 │ │   TimeoutError: orders took too long
-│ ├ execute_tool find_order                                     300 ms                 ━╸
-│ │ └ GET /orders/7  in orders                                  260 ms                 ━╸
-│ └ chat gpt-5                                                  700 ms  1,350→25        ╺━━━
-├ waited for u-900                                               2d 3h                      ┄┄┄
-└ invoke_agent support  user u-900, request req-2               1.00 s                         ━━━━━
-  ├ execute_tool refund                                         400 ms                         ━━
-  └ chat gpt-5                                                  600 ms  1,420→60                 ━━━
+│ ├ execute_tool find_order                         300 ms                    ━━╸
+│ │ └ GET /orders/7  in orders                      260 ms                    ╺━╸
+│ └ chat gpt-5                                      700 ms  1,350→25            ╺━━━━━╸
+├ waited for u-900                                   2d 3h                             ┄┄┄┄┄
+└ invoke_agent support  user u-900, request req-2   1.00 s                                  ━━━━━━━━
+  ├ execute_tool refund                             400 ms                                  ━━━
+  └ chat gpt-5                                      600 ms  1,420→60                           ━━━━━
 """)
 
 
@@ -154,19 +154,20 @@ def test_recorded_text_stays_text(r, url):
 
 
 def test_the_list_drops_columns_before_it_cuts_an_id(r, url):
-    refund(r).span("invoke_agent a", -9, -8, request=ids("0" * 36), error=ValueError())
+    refund(r).span("invoke_agent a", -9, -8, request=ids("0" * 30), error=ValueError())
     found = query.search(url=url())
-    assert re.sub(r"\w{3} \d\d [\d:]{8}", "Jan 01 12:00:00", drawn(print_requests, found, 140)) == snapshot("""\
-REQUEST                               STARTED          USER   SESSION  AGENT    OUTCOME        TIME  TOKENS  TAGS
-req-2                                 Jan 01 12:00:00  u-900           support  ✓ completed  1.00 s   1,480
-req-1                                 Jan 01 12:00:00  u-123  s-456    support  → resumed    2.00 s   2,615  beta
-000000000000000000000000000000000000  Jan 01 12:00:00                           ✗ failed     1.00 s
+    wide = re.sub(r"\w{3} \d\d [\d:]{8}", "Jan 01 12:00:00", drawn(print_requests, found, 140))
+    assert wide == snapshot("""\
+REQUEST                         STARTED          USER   SESSION  AGENT    OUTCOME        TIME  TOKENS  TAGS
+req-2                           Jan 01 12:00:00  u-900           support  ✓ completed  1.00 s   1,480
+req-1                           Jan 01 12:00:00  u-123  s-456    support  → resumed    2.00 s   2,615  beta
+000000000000000000000000000000  Jan 01 12:00:00                           ✗ failed     1.00 s
 """)
-    assert drawn(print_requests, found, 60) == snapshot("""\
-REQUEST                               USER   OUTCOME
-req-2                                 u-900  ✓ completed
-req-1                                 u-123  → resumed
-000000000000000000000000000000000000         ✗ failed
+    assert drawn(print_requests, found, 52) == snapshot("""\
+REQUEST                         USER   OUTCOME
+req-2                           u-900  ✓ completed
+req-1                           u-123  → resumed
+000000000000000000000000000000         ✗ failed
 """)
 
 

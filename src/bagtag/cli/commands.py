@@ -3,7 +3,6 @@
 import os
 import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
-from pathlib import Path
 
 from bagtag import query
 from bagtag.cli import wording
@@ -26,7 +25,7 @@ def _parser() -> ArgumentParser:
     show = command("show", "show who asked, what ran and how long it took")
     show.add_argument("request_id", metavar="REQUEST_ID")
     show.add_argument("--all", action="store_true", help="fold nothing away in a long waterfall")
-    show.add_argument("--html", metavar="FILE", type=Path, help="write one self-contained page")
+    show.add_argument("--html", metavar="FILE", help="write one self-contained page")
 
     find = command("find", "list requests, newest first")
     find.add_argument("--user", metavar="ID", help="of this user")
@@ -101,14 +100,14 @@ def _show(options: Namespace) -> None:
         print_story(story, everything=options.all)
         return
     if options.html:
-        _write_page(story, options.html.expanduser())
+        _write_page(story, os.path.expanduser(options.html))
     if options.json:
         print(story_json(story))
     for warning in wording.warnings(story):
         _tell(warning)
 
 
-def _write_page(story: query.Story, path: Path) -> None:
+def _write_page(story: query.Story, path: str) -> None:
     from bagtag.cli.page import render_page
 
     page = render_page(story).encode(errors="backslashreplace")

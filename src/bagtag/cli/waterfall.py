@@ -84,7 +84,6 @@ def lay_out(story: Story) -> tuple[list[Row], Axis]:
     waits = _waits(nodes)
     several_services = len(set(map(wording.service, story.spans))) > 1
     several_users = len({span.text(names.USER_ID) for span in story.spans} - {None}) > 1 or story.shared_ids
-    several_requests = bool({span.request_id for span in story.spans} - {None, story.request_id})
     top: list[Row] = []
     rows: dict[Node, Row] = {}
     for node in nodes:
@@ -107,7 +106,7 @@ def lay_out(story: Story) -> tuple[list[Row], Axis]:
         user = span.text(names.USER_ID)
         if several_users and user and user != (above and above.text(names.USER_ID)):
             row.notes.append(f"user {user}")
-        if several_requests and span.request_id and span.request_id != (above and above.request_id):
+        if span.request_id and span.request_id != ((above and above.request_id) or story.request_id):
             # The heading has the ids in full.
             short = span.request_id if len(span.request_id) < 24 else f"…{span.request_id[-8:]}"
             row.notes.append(f"request {short}")
@@ -140,9 +139,7 @@ def _waits(nodes: list[Node]) -> dict[Node, list[Row]]:
         while before.parent and before.parent.span.start >= paused.end:
             before = before.parent
         user = node.span.text(names.USER_ID)
-        name = (
-            "waited" if user == paused.text(names.USER_ID) else f"waited for {user or 'an anonymous caller'}"
-        )
+        name = "waited" if user in (None, paused.text(names.USER_ID)) else f"waited for {user}"
         start = min(paused.end, node.span.start)
         waits[before].append(Row("wait", wording.printable(name), start, node.span.start))
     return waits

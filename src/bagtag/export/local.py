@@ -48,7 +48,7 @@ class LocalExporter(SpanExporter):
     """
 
     def __init__(self, path: Path | None = None, *, max_bytes: int = MAX_BYTES) -> None:
-        self.path = default_path() if path is None else Path(path).expanduser().absolute()
+        self.path = default_path() if path is None else store.full_path(path)
         self._max_bytes = max_bytes
         self._db: sqlite3.Connection | None = None
         self._inode = 0
@@ -176,8 +176,13 @@ def _row(span: ReadableSpan) -> tuple[Any, ...]:
 
 def _labels(spans: list[ReadableSpan]) -> str:
     labels = set()
+    seen: dict[str, object] = {}
     for span in spans:
         for name, value in _attributes(span).items():
+            # The spans of a request mostly hold the very same objects.
+            if seen.get(name) is value:
+                continue
+            seen[name] = value
             if name.startswith(_SEARCHED):
                 labels.add(store.label(name, value))
             elif name == names.TAGS:

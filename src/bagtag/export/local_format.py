@@ -15,6 +15,7 @@ chunks are far smaller, and cheaper to write, than a row for each span.
 
 import os
 import sqlite3
+import zlib
 from contextlib import closing
 from pathlib import Path
 
@@ -44,10 +45,15 @@ class StoreError(Exception):
     """The local store cannot be used. The message names the file and the cause."""
 
 
+def full_path(path: str | Path) -> Path:
+    """A path that still names the same file after the program has changed its folder."""
+    return Path(os.path.expanduser(path)).absolute()
+
+
 def default_path() -> Path:
     """The file that `BAGTAG_DB` names, or else one in the user's data folder."""
     if named := env.text("BAGTAG_DB"):
-        return Path(named).expanduser().absolute()
+        return full_path(named)
     import platformdirs
 
     return platformdirs.user_data_path("bagtag", appauthor=False) / "spans.db"
@@ -63,8 +69,12 @@ def key_of(request_id: object) -> str:
 
 
 def label(name: str, value: object) -> str:
-    """A line of `bundles.labels`. Labels only narrow a search down, so they can be short and inexact."""
-    return f"\n{name}={value}"[:120].lower() + "\n"
+    """A line of `bundles.labels`. Labels only narrow a search down, so two values may share one."""
+    text = str(value)
+    text = f"{name}={text.lower() if text.lower() in ('true', 'false') else text}"
+    if len(text) > 100:
+        text = f"#{zlib.crc32(storable(text).encode())}"
+    return f"\n{text}\n"
 
 
 def connect(path: Path, mode: str) -> sqlite3.Connection:

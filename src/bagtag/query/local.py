@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from typing import Any
 
 from bagtag import names
@@ -22,7 +21,7 @@ class LocalReader:
     def __init__(self, url: str | None = None) -> None:
         if url and url.lower().startswith(("http://", "https://")):
             raise BackendError("The local store is a file; to read from a URL, add --from jaeger or langfuse")
-        self._path = Path(url).expanduser().absolute() if url else store.default_path()
+        self._path = store.full_path(url) if url else store.default_path()
         with self._reading():
             self._db = store.open_to_read(self._path)
         self._traces: dict[str, list[Span]] = {}

@@ -110,7 +110,7 @@ class Filters:
     metadata: Mapping[str, str] = field(default_factory=dict)
     """Values are text. A number or a boolean is spelled as in JSON."""
     failed: bool = False
-    """A failed request has at least one span with error status."""
+    """Every failed request has a span with error status, though not every such request has failed."""
     since: datetime | None = None
     """Some span of the request started at this time, which is in UTC, or later."""
     limit: int = 20
