@@ -69,11 +69,13 @@ class Destination:
         address: str,
         new_exporter: Callable[[], SpanExporter],
         prepare: Callable[[ReadableSpan], ReadableSpan] | None = None,
+        check: Callable[[], object] | None = None,
     ) -> None:
         self.kind = kind
         self.address = address
         self._new_exporter = new_exporter
         self._prepare = prepare
+        self._check = check or self._send_nothing
         self._max_queue = _positive("OTEL_BSP_MAX_QUEUE_SIZE", 50_000)
         self._max_batch = min(_positive("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 512), self._max_queue)
         self._delay = _positive("OTEL_BSP_SCHEDULE_DELAY", 1000) / 1000
@@ -92,7 +94,8 @@ class Destination:
         self._capacity = self._max_queue
         self._batch = self._max_batch
         self._attend_at = self._in_flight = self._attempts = 0
-        self._losses_told = self._losses_settled = 0
+        self._losses_told = self._losses_settled = self._losses_logged = 0
+        self._warned_at = 0.0
         self._problem = ""
         self._warned: set[str] = set()
 
@@ -104,16 +107,17 @@ class Destination:
         queue = self._queue
         if len(queue) < self._attend_at:
             queue.append(span)
-        elif len(queue) >= self._capacity or self._closed:
+        elif self._closed:
+            self.dropped += 1
+        elif len(queue) >= self._capacity:
             self.dropped += 1
             self._warn("the queue is full, so new spans are dropped; OTEL_BSP_MAX_QUEUE_SIZE sets its size")
         else:
             queue.append(span)
-            self._attend_at = self._capacity
             if exits.begun:
-                self._attend_at = 0
                 exits.finish()
             else:
+                self._attend_at = self._capacity
                 self._wake(None)
 
     def flush(self, retry_until: float) -> Answer[bool]:
@@ -122,6 +126,8 @@ class Destination:
         A loss keeps the answer false until it has been told and newer spans have got through.
         """
         answer: Answer[bool] = Answer()
+        if exits.begun:
+            self._attend_at = 0
         if self._closed or not (self._started.locked() or self._queue):
             answer.set(not self.pending and self.dropped + self.failed == self._losses_settled)
         elif not self._wake(_Flush(retry_until, answer)):
@@ -129,28 +135,21 @@ class Destination:
         return answer
 
     def probe(self, timeout: float = 5) -> Probe:
-        """Whether the destination answers and accepts our credentials. It is sent a batch of no spans."""
+        """Whether the destination answers and accepts our credentials. No span is stored."""
 
         def attempt() -> Probe:
             try:
-                exporter = self._new_exporter()
-                try:
-                    _export(exporter, [])
-                finally:
-                    exporter.shutdown()
+                self._check()
             except Exception as error:
                 return Probe(False, str(error))
-            return Probe(True, "answers")
+            return Probe(True, "ready")
 
         answer = in_thread(attempt).wait(monotonic() + timeout)
         return answer or Probe(False, f"no answer in {timeout:g} s; check the address and any firewall")
 
-    def report_losses(self) -> None:
-        """Log how many spans have not arrived. For when no more will be sent."""
-        lost = self.pending + self.dropped + self.failed
-        if lost and not (self.kind == "local" and self.failed):  # A bad disk has had its one line.
-            why = self._problem or ("it did not answer in time" if self.pending else "the queue was full")
-            self._warn(f"{lost:,} of {lost + self.delivered:,} spans were lost: {why}")
+    def report_losses(self, *, pending: bool) -> None:
+        """Log how many spans were lost, with those still `pending` if they will never be sent."""
+        self._log_losses(self.dropped + self.failed + (self.pending if pending else 0))
 
     def close(self) -> None:
         """Stop without sending more. A thread that is waiting for a server ends when that wait does."""
@@ -161,9 +160,32 @@ class Destination:
             self._thread.join(0.1 if self._in_flight else 2)
         self._queue.clear()
 
+    def _send_nothing(self) -> None:
+        exporter = self._new_exporter()
+        try:
+            _export(exporter, [])
+        finally:
+            exporter.shutdown()
+
+    def _log_losses(self, lost: int) -> None:
+        # A bad disk costs one line in all, which it has had.
+        if lost > self._losses_logged and not (self.kind == "local" and self.failed and not self.delivered):
+            self._losses_logged = lost
+            why = self._problem or ("the queue was full" if self.dropped else "it did not answer in time")
+            self._warn(f"{lost:,} of {lost + self.delivered:,} spans were lost: {why}")
+
+    def _recovered(self) -> None:
+        """Once a minute at most, count what an outage cost and let the next one be logged afresh."""
+        if self._warned and monotonic() > self._warned_at + 60:
+            self._log_losses(self.dropped + self.failed)
+            self._warned.clear()
+        if self.dropped + self.failed == self._losses_logged:
+            self._problem = ""
+
     def _warn(self, problem: str) -> None:
         if problem not in self._warned and len(self._warned) < 20:
             self._warned.add(problem)
+            self._warned_at = monotonic()
             logger.warning("bagtag, sending spans to %s: %s", self.address, problem)
 
     def _wake(self, flush: _Flush | None) -> bool:
@@ -249,6 +271,7 @@ class Destination:
             else:
                 self.delivered += len(taken)
                 self._losses_settled = self._losses_told
+                self._recovered()
                 self._batch = min(self._batch * 2, self._max_batch)
             finally:
                 self._in_flight = 0

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
@@ -28,23 +29,27 @@ _guard = Guard("sending the last spans")
 class Sender(Protocol):
     delivered: int
 
+    @property
+    def pending(self) -> int: ...
+
     def flush(self, retry_until: float) -> Answer[bool]: ...
 
-    def report_losses(self) -> None: ...
+    def report_losses(self, *, pending: bool) -> None: ...
 
 
 begun = False
 """Whether the process is exiting, so that a span that ends now must be sent at once."""
 
 _sources: list[Callable[[], list[Sender]]] = []
-_given_up: list[Sender] = []
+_given_up: weakref.WeakKeyDictionary[Sender, float] = weakref.WeakKeyDictionary()
 _undo: list[Callable[[], None]] = []
 
 
 def drain(senders: list[Sender]) -> None:
     """Wait for the senders for as long as they make progress, and log what they lose."""
-    senders = [sender for sender in senders if sender not in _given_up]
     start = progressed = monotonic()
+    # Several hooks run at one exit, and a dead destination is waited for in the first alone.
+    senders = [sender for sender in senders if _given_up.get(sender, 0) < start]
     answers = [sender.flush(start + RETRY_SECONDS) for sender in senders]
     delivered = sum(sender.delivered for sender in senders)
     for answer in answers:
@@ -54,10 +59,10 @@ def drain(senders: list[Sender]) -> None:
             if monotonic() > min(progressed + PATIENCE_SECONDS, start + MAX_SECONDS):
                 break
     for sender, answer in zip(senders, answers, strict=True):
-        if not answer.wait(0):
-            sender.report_losses()
-            if begun:
-                _given_up.append(sender)
+        arrived = answer.wait(0)
+        if arrived is None or (not arrived and sender.pending):
+            _given_up[sender] = monotonic() + MAX_SECONDS
+        sender.report_losses(pending=not arrived)
 
 
 def watch(source: Callable[[], list[Sender]]) -> None:

@@ -73,6 +73,7 @@ class Junction(SpanProcessor):
             others = [other for other in (*processors, *self._extras) if enabled and other is not self]
             parts = [part for other in others for part in parts_of(other)]
             by_hand = [p.destination for p in parts if isinstance(p, langfuse.LangfuseSpanProcessor)]
+            by_hand = list(dict.fromkeys(by_hand))
             self.neighbours = [
                 _neighbour(o) for o in others if not isinstance(o, langfuse.LangfuseSpanProcessor)
             ]
@@ -164,6 +165,9 @@ class Junction(SpanProcessor):
     def shutdown(self) -> None:
         """Only drains, since the destinations may also serve a provider that replaces this one."""
         with _guard:
+            self.refresh()
+            for neighbour in self.neighbours:
+                neighbour.stopped = True
             exits.drain([route.destination for route in self._routes])
 
 

@@ -110,6 +110,7 @@ class Mapper:
         for name in added.keys() & held.keys():
             del added[name]
         for name, mapped in _IDS.items():
+            added.pop(mapped, None)  # Metadata of the same name must not pass for an id.
             if name in held:
                 added[mapped] = held[name]
         if tags := held.get(names.TAGS):

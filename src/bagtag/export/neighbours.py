@@ -40,6 +40,8 @@ class Neighbour:
     The SDK's own does neither, so its exporters and queues are watched.
     """
 
+    pending = 0
+
     def __init__(self, processor: Any) -> None:
         self.processor = processor
         parts = list(parts_of(processor))
@@ -48,6 +50,7 @@ class Neighbour:
         queues = (getattr(getattr(part, "_batch_processor", None), "_queue", None) for part in parts)
         self.queues = [queue for queue in queues if isinstance(queue, deque)]
         self.delivered = self.losses = self._losses_told = self._losses_settled = 0
+        self.stopped = False
         self._watched: list[tuple[Any, Any]] = []
         self._flushing = threading.BoundedSemaphore(32)
         for exporter in self.exporters:
@@ -93,6 +96,9 @@ class Neighbour:
 
     def flush(self, retry_until: float) -> Answer[bool]:
         def flush() -> bool:
+            if self.stopped:  # It sent what it had as it stopped, and the SDK's answer is now always false.
+                settled, self._losses_settled = self._losses_settled, self.losses
+                return settled == self.losses
             # Threads must not pile up behind a processor that is stuck.
             if not self._flushing.acquire(blocking=False):
                 return False
@@ -107,5 +113,5 @@ class Neighbour:
 
         return in_thread(flush, "bagtag-flush")
 
-    def report_losses(self) -> None:
+    def report_losses(self, *, pending: bool) -> None:
         """Their exporters log for themselves."""

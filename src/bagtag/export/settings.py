@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opentelemetry.sdk.trace import ReadableSpan
 
@@ -70,7 +69,20 @@ def _standard(name: str) -> Route:
 
 
 def _local(applies: Callable[[Surroundings], bool]) -> Route:
-    local: Any = import_module("bagtag.export.local")
+    from bagtag.export import local, local_format
+
     path = local.default_path()
-    to = Destination("local", str(path), lambda: local.LocalExporter(path))
+
+    def check() -> None:
+        """Looks without making the file, which would hide that nothing was ever recorded."""
+        import shutil
+
+        nearest = next(each for each in (path, *path.parents) if each.exists())
+        if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
+            raise OSError(f"cannot write to {nearest}; fix that, or set BAGTAG_DB to another file")
+        if shutil.disk_usage(nearest).free == 0:
+            raise OSError("the disk is full; make room, or set BAGTAG_DB to a file on another disk")
+        local_format.is_store(path)
+
+    to = Destination("local", str(path), lambda: local.LocalExporter(path), check=check)
     return Route(to, lambda: None, applies, to.add)

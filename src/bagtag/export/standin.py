@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opentelemetry import trace
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
@@ -38,6 +39,16 @@ class _UnseededIds(RandomIdGenerator):
         return _random.getrandbits(128) or 1
 
 
+class _HashedOnce(Resource):
+    """The OTLP encoder hashes the resource for every span, and the SDK's hash serialises it each time."""
+
+    _hash = 0
+
+    def __hash__(self) -> int:
+        self._hash = self._hash or super().__hash__()
+        return self._hash
+
+
 class StandIn(TracerProvider, trace.ProxyTracerProvider):
     """A working provider that also passes for "none set yet".
 
@@ -50,7 +61,9 @@ class StandIn(TracerProvider, trace.ProxyTracerProvider):
             limits = SpanLimits()
         except ValueError as error:
             raise env.SettingError(str(error)) from None
-        super().__init__(id_generator=_UnseededIds(), span_limits=limits)
+        found = Resource.create()
+        resource = _HashedOnce(found.attributes, found.schema_url)
+        super().__init__(resource=resource, id_generator=_UnseededIds(), span_limits=limits)
         self.successor: Any = None
 
     @property
