@@ -8,7 +8,7 @@ from tests.support.otlp import receiver
 from tests.support.processes import run
 
 PRELUDE = """
-import os, sys
+import os, sys, warnings
 import bagtag
 from bagtag import guard
 from bagtag.export import provider
@@ -18,6 +18,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcess
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 guard.strict = True
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 
 def span(name, scope="app", **attributes):
     return trace.get_tracer(scope).start_as_current_span(name, attributes=attributes)

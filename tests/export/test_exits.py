@@ -61,6 +61,52 @@ def test_a_fork_sends_only_its_own_spans(program, any_collector):
     assert any_collector.names == ["after", "child", "child", "queued", "sent"]
 
 
+def test_forking_while_spans_are_being_sent_harms_no_child(program, any_collector, tmp_path):
+    program(
+        """
+        import threading
+        provider.connect()
+        done = threading.Event()
+
+        def keep_sending():
+            while not done.is_set():
+                emit("parent")
+                provider.flush(60)
+
+        threading.Thread(target=keep_sending, daemon=True).start()
+        for _ in range(20):
+            if os.fork() == 0:
+                emit("child")
+                os._exit(0)
+            assert os.wait()[1] == 0
+        done.set()
+        """,
+        **any_collector.env,
+        BAGTAG_DB=tmp_path / "spans.db",
+    )
+    assert any_collector.names.count("child") == 20
+
+
+def test_a_fork_does_not_wait_for_a_back_end_that_never_answers(program, any_collector):
+    any_collector.answering.clear()
+    done = program(
+        """
+        from bagtag.export import exits
+        exits.PATIENCE_SECONDS = 0
+        provider.connect()
+        emit("work")
+        assert not provider.flush(0.5)
+        if os.fork() == 0:
+            os._exit(0)
+        assert os.wait()[1] == 0
+        """,
+        quiet=False,
+        **any_collector.env,
+        OTEL_EXPORTER_OTLP_TIMEOUT=3600,
+    )
+    assert "1 of 1 spans were lost" in done.stderr
+
+
 CHILDREN = """
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
@@ -205,3 +251,21 @@ def test_exit_does_not_wait_for_a_back_end_that_never_answers(program, any_colle
     )
     (line,) = done.stderr.splitlines()
     assert line.endswith("1 of 1 spans were lost: it did not answer in time")
+
+
+def test_a_process_that_gevent_patches_after_set_up_is_not_blocked(program, collector):
+    pytest.importorskip("gevent")
+    program(
+        """
+        warnings.simplefilter("ignore")
+        provider.connect()
+        import gevent.monkey; gevent.monkey.patch_all()
+        emit("flushed")
+        gevent.sleep(0.01)
+        assert provider.flush(60)
+        emit("at exit")
+        """,
+        **collector.env,
+        **NEVER,
+    )
+    assert collector.names == ["at exit", "flushed"]

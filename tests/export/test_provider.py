@@ -124,7 +124,7 @@ def test_fastapis_own_telemetry_is_not_doubled(program, collector):
     pytest.importorskip("fastapi.telemetry")
     program(
         """
-        import warnings; warnings.simplefilter("ignore")
+        warnings.simplefilter("ignore")
         from fastapi import FastAPI
         from fastapi.testclient import TestClient
         provider.connect()

@@ -7,8 +7,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import NamedTuple
 
@@ -19,7 +17,7 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from bagtag import env
 from bagtag.export import exits
 from bagtag.export.copies import size_of
-from bagtag.export.waiting import THREAD_PREFIX, Answer, in_thread
+from bagtag.export.waiting import THREAD_PREFIX, Answer, Bell, in_thread
 from bagtag.guard import Guard, logger
 
 MAX_BATCH_BYTES = 3_500_000  # gRPC servers stop at 4 MiB, and Langfuse at 5 MB.
@@ -88,7 +86,8 @@ class Destination:
         self._exporter: SpanExporter | None = None
         self._queue: deque[ReadableSpan] = deque()
         # Spans also end in finalizers and signal handlers, so `add` and `flush` wait for no lock.
-        self._inbox: SimpleQueue[_Flush | None] = SimpleQueue()
+        self._flushes: deque[_Flush] = deque()
+        self._bell = Bell()
         self._started = threading.Lock()
         self._thread: threading.Thread | None = None
         self._capacity = self._max_queue
@@ -155,7 +154,7 @@ class Destination:
         """Stop without sending more. A thread that is waiting for a server ends when that wait does."""
         self._closed = True
         self._attend_at = 0
-        self._inbox.put(None)
+        self._bell.ring()
         if self._thread is not None:
             self._thread.join(0.1 if self._in_flight else 2)
         self._queue.clear()
@@ -203,19 +202,22 @@ class Destination:
                 self._started.release()
                 return False
             self._thread = thread
-        self._inbox.put(flush)
+        if flush is not None:
+            self._flushes.append(flush)
+        self._bell.ring()
         return True
 
     def _work(self) -> None:
         context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
         flushes: list[_Flush] = []
         due = monotonic() + self._delay
+        # Made here, so that it blocks only a greenlet if gevent has turned this thread into one.
+        self._bell = Bell()
+        self._bell.ring()
         while True:
-            with suppress(Empty):
-                message = self._inbox.get(timeout=max(0, due - monotonic()))
-                while True:
-                    flushes += [message] if message else []
-                    message = self._inbox.get_nowait()
+            self._bell.wait(due)
+            while self._flushes:
+                flushes.append(self._flushes.popleft())
             if self._closed:
                 break
             queued = len(self._queue)

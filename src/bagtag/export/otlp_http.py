@@ -19,7 +19,7 @@ def exporter(url: str) -> Explained:
     """An exporter that takes its headers, certificates and the rest from the standard variables."""
     provided = _common._load_session_from_envvar("OTEL_PYTHON_EXPORTER_OTLP_HTTP_TRACES_CREDENTIAL_PROVIDER")
     session = provided or requests.Session()
-    where = f"{variable('ENDPOINT')}, and set {variable('PROTOCOL')}=grpc if that is a gRPC port"
+    where = f"{variable('ENDPOINT')} (a gRPC port needs {variable('PROTOCOL')}=grpc)"
     explained = _explain(session, where, variable("HEADERS"), {})
     explained.exporter = trace_exporter.OTLPSpanExporter(url, session=session)
     return explained
@@ -60,7 +60,7 @@ def _unanswered(error: Exception, where: str) -> Undelivered:
             f"TLS failed; check that its certificate is trusted, and check {where}", retry_in=1
         )
     if isinstance(error, requests.ConnectionError):
-        return Undelivered(f"could not connect; check that it is running, and check {where}", retry_in=0)
+        return Undelivered(f"could not connect; check that it is running at {where}", retry_in=0)
     if isinstance(error, requests.Timeout):
         # It may have stored the batch, so sending that again could double it.
         return Undelivered("it did not answer in time; check its load")

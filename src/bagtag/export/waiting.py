@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -10,22 +11,37 @@ T = TypeVar("T")
 THREAD_PREFIX = "bagtag-export-"
 
 
+class Bell:
+    """Wakes one waiting thread. Unlike an `Event`, it is safe to ring in a finalizer or signal handler."""
+
+    def __init__(self) -> None:
+        self._silent = threading.Lock()
+        self._silent.acquire()
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):
+            self._silent.release()
+
+    def wait(self, deadline: float) -> None:
+        """Return once it has been rung, or at `deadline`, a `time.monotonic()` reading."""
+        self._silent.acquire(timeout=min(max(0, deadline - monotonic()), threading.TIMEOUT_MAX))
+
+
 class Answer(Generic[T]):
-    """A value that one thread sets, once, and another waits for. Safe to use in a signal handler."""
+    """A value that one thread sets and another waits for."""
 
     def __init__(self) -> None:
         self._value: T | None = None
-        self._unset = threading.Lock()
-        self._unset.acquire()
+        self._bell = Bell()
 
     def set(self, value: T) -> None:
         self._value = value
-        self._unset.release()
+        self._bell.ring()
 
     def wait(self, deadline: float) -> T | None:
-        """The value, or `None` if there is none by `deadline`, a `time.monotonic()` reading."""
+        """The value, or `None` if there is none by `deadline`."""
         if self._value is None:
-            self._unset.acquire(timeout=min(max(0, deadline - monotonic()), threading.TIMEOUT_MAX))
+            self._bell.wait(deadline)
         return self._value
 
 
