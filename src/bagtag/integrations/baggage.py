@@ -19,7 +19,7 @@ from bagtag.guard import Guard
 from bagtag.integrations import table
 from bagtag.integrations.patches import Patches
 from bagtag.propagation import encoding
-from bagtag.propagation.inbound import inbound_of, is_langfuse_name
+from bagtag.propagation.inbound import believed, inbound_of
 from bagtag.propagation.outbound import ordinary_members, still_valid, text_of
 from bagtag.propagation.traceparent import CallerSpan
 
@@ -45,13 +45,11 @@ def _extract(stock: Any, carrier: Any, context: Context | None = None, getter: A
     result = OTEL.get() if context is None else context
     with _guard:
         members = encoding.parse(",".join(map(text_of, headers or ())))
-        theirs = encoding.foreign(members)
         block = active()
         state = None if block is None or block.ended else block.state
+        theirs = believed(members, state)
         if state is not None:
             ours = ordinary_members(state)
-            if (request := inbound_of(state)) and not request.trusted:
-                theirs = {name: value for name, value in theirs.items() if not is_langfuse_name(name)}
         elif scope.shared_baggage is not None:
             ours = {name: value for name, value in members.items() if names.is_context_name(name)}
         else:
@@ -59,16 +57,18 @@ def _extract(stock: Any, carrier: Any, context: Context | None = None, getter: A
         if theirs:
             # The application reads these as it always has, and they still go out as they came in.
             header = ",".join(member.written for member in theirs.values())
-            decoded = stock({"baggage": header}, Context()).get(BAGGAGE_KEY, {})
-            for name, value in decoded.items():
+            for name, value in encoding.baggage_in(stock({"baggage": header}, Context())).items():
                 ours[name] = encoding.Member.of(value, theirs[name].written) if name in theirs else value
         if ours:
-            result = Context({**result, BAGGAGE_KEY: result.get(BAGGAGE_KEY, {}) | ours})  # type: ignore[operator]
+            baggage = encoding.baggage_in(result) | ours
+            result = Context({**result, BAGGAGE_KEY: baggage})
+            if (request := inbound_of(state)) and "langfuse_user_id" in theirs:
+                request.copies.append(baggage)
     return result
 
 
 def _inject(stock: Any, carrier: Any, context: Context | None = None, setter: Any = default_setter) -> None:
-    members: Any = (OTEL.get() if context is None else context).get(BAGGAGE_KEY, {})
+    members = encoding.baggage_in(OTEL.get() if context is None else context)
     header = None
     if names.REQUEST_ID in members:
         with _guard:

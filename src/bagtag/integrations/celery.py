@@ -10,7 +10,7 @@ from opentelemetry.context import Context
 
 from bagtag.context import saved
 from bagtag.context.model import Mark, assemble, marks_of
-from bagtag.context.scope import BAGGAGE_KEY, OTEL, Scope, State, active_state, detached
+from bagtag.context.scope import OTEL, Scope, State, active_state, detached
 from bagtag.guard import Guard, warn_once
 from bagtag.integrations.patches import Patches
 from bagtag.propagation import encoding
@@ -35,7 +35,7 @@ def _publish(headers: dict[str, Any] | None = None, **_: object) -> None:
         return
     with _guard:
         added = trace_headers()
-        if theirs := encoding.foreign(OTEL.get().get(BAGGAGE_KEY, {})):  # type: ignore[arg-type]
+        if theirs := encoding.foreign(encoding.baggage_in(OTEL.get())):
             added["baggage"] = encoding.write(theirs)
         # A retry brings the headers of the attempt before it. Any others are the application's.
         headers.update(added if HEADER in headers else added | headers)

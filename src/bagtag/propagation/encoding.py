@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Any, Self
 from urllib.parse import quote, unquote
 
+from opentelemetry.context import Context
 from pydantic_core import from_json, to_json
 
 from bagtag import names
 from bagtag.context import values
 from bagtag.context.masking import without_secrets
 from bagtag.context.model import UNSET, Mark, RequestContext, assemble, marks_of, now
+from bagtag.context.scope import BAGGAGE_KEY
 from bagtag.guard import warn_once
 
 MAX_BYTES = 8192
@@ -155,6 +157,11 @@ def context_in(members: Mapping[str, str]) -> RequestContext:
 def request_id_in(members: Mapping[str, object]) -> str | None:
     request_id = values.usable_id(members.get(names.REQUEST_ID))
     return request_id if request_id and request_id.isprintable() else None
+
+
+def baggage_in(context: Context) -> dict[str, Any]:
+    """The ordinary baggage of an OpenTelemetry context. Do not change the dict."""
+    return context.get(BAGGAGE_KEY) or {}  # type: ignore[return-value]
 
 
 def foreign(members: Mapping[str, Any]) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def extract(headers: Mapping[Any, Any] | Iterable[tuple[Any, Any]] | None) -> Re
 
 def arrive(headers: Mapping[str, str], members: Mapping[str, str], base: Context) -> Context:
     """`base` with the sender's span, and the baggage that the sender passed on from others."""
-    baggage = encoding.foreign(members) | base.get(BAGGAGE_KEY, {})  # type: ignore[operator]
+    baggage = encoding.foreign(members) | encoding.baggage_in(base)
     return Context({**continuing(base, headers), BAGGAGE_KEY: baggage})
 
 

@@ -1,7 +1,7 @@
 """A request from outside the process: what is believed of its headers, and `identify()`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -26,6 +26,7 @@ from bagtag.context.scope import BAGGAGE_KEY, OTEL, SPAN_KEY, Scope, State, acti
 from bagtag.context.values import usable_id
 from bagtag.guard import logger, warn_once
 from bagtag.propagation import encoding, trust
+from bagtag.propagation.encoding import baggage_in
 from bagtag.propagation.traceparent import CallerSpan, continuing
 from bagtag.tracing.stamp import stamp
 
@@ -63,11 +64,18 @@ def trust_failed(error: Exception) -> bool:
 class Inbound(State):
     """The state of one request from outside. It shares nothing with whatever was current before."""
 
-    __slots__ = ("_identified", "_lasting", "_offered", "foundry", "headers", "holds_received", "trusted")
+    __slots__ = (
+        *("_identified", "_langfuse", "_lasting", "_offered"),
+        *("copies", "foundry", "headers", "holds_received", "refused", "trusted"),
+    )
 
     def __init__(self) -> None:
         super().__init__(EMPTY, inbound=True)
         self._identified: RequestContext | None = None
+        self.refused: Collection[str] = ()
+        """The caller's `langfuse_*` members, which name a user too, if they are not believed."""
+        self.copies: list[dict[str, Any]] = []
+        """Ordinary baggage that other instrumentors have read from the same headers."""
 
     def admit(self, headers: Mapping[str, str], trusted: bool, foundry: bool) -> Scope:
         """A scope, not yet entered, for the request that `headers` describe.
@@ -77,21 +85,19 @@ class Inbound(State):
         self.headers, self.trusted, self.foundry = headers, trusted, foundry
         members = encoding.parse(headers["baggage"]) if "baggage" in headers else {}
         theirs = encoding.foreign(members)
+        self._langfuse = {name: value for name, value in theirs.items() if name.startswith("langfuse_")}
         self.holds_received = len(members) - len(theirs) > (names.REQUEST_ID in members)
         """Whether the application holds a caller's identity in headers that it might forward unawares."""
-        base = self._surroundings()
+        base, first = self._surroundings(), self.context is EMPTY
+        self.baggage = theirs | baggage_in(base)
         self._believe(members)
+        self._settle(self._merged())
 
-        self.baggage = theirs | base.get(BAGGAGE_KEY, {})  # type: ignore[operator]
+        span = base.get(SPAN_KEY)
+        if first and getattr(span, "kind", None) is trace.SpanKind.SERVER:
+            stamp(span, self)
         if trusted:
             base = continuing(base, headers)
-        else:
-            for name in filter(is_langfuse_name, theirs):
-                del self.baggage[name]
-        self.update(self._merged())
-        span = base.get(SPAN_KEY)
-        if getattr(span, "kind", None) is trace.SpanKind.SERVER:
-            stamp(span, self)
         return Scope(self, Context({**base, BAGGAGE_KEY: self.baggage}))
 
     def _surroundings(self) -> Context:
@@ -135,7 +141,17 @@ class Inbound(State):
         )
         fields = {**given.__dict__, "request_id": request_id, "created_at": self.context.created_at}
         self._identified = merge(assemble(fields, marks), self._identified)
-        self.update(_keeping_stores(self._merged(), self.context))
+        merged = self._merged()
+        self._settle(assemble(merged.__dict__, marks_of(merged), locker_of(self.context)))
+
+    def _settle(self, context: RequestContext) -> None:
+        if self._langfuse:
+            claimed = self._langfuse.get("langfuse_user_id", context.user_id)
+            self.refused = () if self.trusted and context.user_id in (None, claimed) else self._langfuse
+            for baggage in (self.baggage, *self.copies):
+                for name in self.refused:
+                    baggage.pop(name, None)
+        self.update(context)
 
     def response_header(self) -> str:
         """The request id, with anything that could not stand in a header percent-encoded."""
@@ -143,13 +159,11 @@ class Inbound(State):
         return request_id if _is_request_id(request_id) else quote(request_id, _PUNCTUATION)
 
 
-def _keeping_stores(context: RequestContext, before: RequestContext) -> RequestContext:
-    return assemble(context.__dict__, marks_of(context), locker_of(before))
-
-
-def is_langfuse_name(name: str) -> bool:
-    """Langfuse's SDK takes a user, session and tags from members with such names."""
-    return name.startswith("langfuse_")
+def believed(members: Mapping[str, Any], state: State | None) -> dict[str, Any]:
+    """Other people's members, less those that the current request has refused."""
+    request = inbound_of(state)
+    refused = () if request is None else request.refused
+    return {name: value for name, value in encoding.foreign(members).items() if name not in refused}
 
 
 def request_id_of(members: Mapping[str, str], headers: Mapping[str, str]) -> str | None:

@@ -6,10 +6,10 @@ from typing import Any
 from bagtag import names
 from bagtag.context import scope
 from bagtag.context.model import CALL_ID_HEADER
-from bagtag.context.scope import BAGGAGE_KEY, OTEL, State
+from bagtag.context.scope import OTEL, State
 from bagtag.guard import Guard
 from bagtag.propagation import encoding, trust
-from bagtag.propagation.inbound import inbound_of
+from bagtag.propagation.inbound import believed, inbound_of
 from bagtag.propagation.traceparent import trace_headers
 
 guard = Guard("adding headers to a call")
@@ -40,8 +40,8 @@ def whole_baggage(state: State | None, existing: object) -> str:
     """The header with the whole context, and other people's members from `existing` and ordinary baggage."""
     members = {} if state is None else encoding.members_of(state.context)
     if existing:
-        members |= encoding.foreign(still_valid(existing, members.get(names.REQUEST_ID)))
-    return encoding.write(members | encoding.foreign(OTEL.get().get(BAGGAGE_KEY, {})))  # type: ignore[arg-type]
+        members |= believed(still_valid(existing, members.get(names.REQUEST_ID)), state)
+    return encoding.write(members | encoding.foreign(encoding.baggage_in(OTEL.get())))
 
 
 def still_valid(header: object, request_id: object) -> dict[str, str]:
