@@ -12,23 +12,23 @@ if TYPE_CHECKING:
     from bagtag import query as query
     from bagtag import structlog as structlog
     from bagtag import wsgi as wsgi
-    from bagtag.agent.agent import Agent as Agent
-    from bagtag.agent.results import AgentResult as AgentResult
-    from bagtag.agent.pauses import ResumeError as ResumeError
-    from bagtag.context.model import RequestContext as RequestContext
-    from bagtag.context.builder import RequestContextBuilder as RequestContextBuilder
-    from bagtag.integrations.langgraph.checkpoints import apaused_context as apaused_context
-    from bagtag.integrations.langgraph.checkpoints import paused_context as paused_context
-    from bagtag.context.request import bind as bind
-    from bagtag.context.scope import current as current
-    from bagtag.context.scope import detached as detached
-    from bagtag.context.request import request as request
-    from bagtag.propagation.headers import extract as extract
-    from bagtag.propagation.headers import inject as inject
-    from bagtag.propagation.inbound import identify as identify
     from bagtag._setup import flush as flush
     from bagtag._setup import setup as setup
     from bagtag._setup import shutdown as shutdown
+    from bagtag.agent.agent import Agent as Agent
+    from bagtag.agent.pauses import ResumeError as ResumeError
+    from bagtag.agent.results import AgentResult as AgentResult
+    from bagtag.context.builder import RequestContextBuilder as RequestContextBuilder
+    from bagtag.context.model import RequestContext as RequestContext
+    from bagtag.context.request import bind as bind
+    from bagtag.context.request import request as request
+    from bagtag.context.scope import current as current
+    from bagtag.context.scope import detached as detached
+    from bagtag.integrations.langgraph.checkpoints import apaused_context as apaused_context
+    from bagtag.integrations.langgraph.checkpoints import paused_context as paused_context
+    from bagtag.propagation.headers import extract as extract
+    from bagtag.propagation.headers import inject as inject
+    from bagtag.propagation.inbound import identify as identify
     from bagtag.tracing.runs import trace_id as trace_id
 
 _HOMES = {

@@ -4,11 +4,14 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from opentelemetry.trace import TracerProvider
 
 from bagtag.context import carriers
+from bagtag.env import SettingError
 from bagtag.export import provider
+from bagtag.guard import Guard, warn_once
 from bagtag.integrations import table
 from bagtag.propagation import trust
 from bagtag.tracing import content
@@ -51,6 +54,12 @@ def shutdown() -> None:
     switch_off(set(table.INTEGRATIONS))
 
 
+def follow(name: str) -> None:
+    """Carry the context through one framework's runs, whether or not anything is being traced."""
+    if name not in table.enabled and name not in table.switched_off():
+        table.enable(table.INTEGRATIONS[name])
+
+
 @contextmanager
 def without_export() -> Iterator[None]:
     """Everything on and no span sent anywhere, for a test. An earlier set-up is back afterwards."""
@@ -81,6 +90,18 @@ def switch_on(
         _capture_content, content.enabled = chosen, capturing
         _asked.update(names)
         _apply()
+
+
+def switch_on_unasked(names: set[str], **options: Any) -> None:
+    """For a program that never called bagtag, and so must start whatever is wrong."""
+    with Guard("starting"):
+        try:
+            switch_on(names, **options)
+        except SettingError as error:
+            warn_once("bagtag sends no spans: %s", error)
+            with _lock:  # Its tools may still depend on the context.
+                _asked.update(names)
+                _apply()
 
 
 def switch_off(names: set[str]) -> None:

@@ -6,8 +6,6 @@ from typing import Any, ClassVar
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
 from bagtag import _setup
-from bagtag.env import SettingError
-from bagtag.guard import Guard, warn_once
 
 
 class _Instrumentor(BaseInstrumentor):
@@ -20,12 +18,7 @@ class _Instrumentor(BaseInstrumentor):
 
     def _instrument(self, **kwargs: Any) -> None:
         options = {key: kwargs.get(key) for key in ("tracer_provider", "capture_content", "trusted_hosts")}
-        # An instrumentor that raises stops `opentelemetry-instrument` from loading the others.
-        with Guard("starting"):
-            try:
-                _setup.switch_on({self._name}, **options)
-            except SettingError as error:
-                warn_once("bagtag is off: %s", error)
+        _setup.switch_on_unasked({self._name}, **options)
 
     def _uninstrument(self, **kwargs: Any) -> None:
         _setup.switch_off({self._name})

@@ -8,7 +8,7 @@ import inspect
 import sys
 import threading
 import typing
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -31,7 +31,7 @@ def _running(carrier: object) -> RequestContext | None:
     if state is not None:
         for candidate, run in state.carriers:
             if candidate is carrier:
-                return run.context
+                return run.context  # type: ignore[no-any-return]
     return None
 
 
@@ -67,7 +67,7 @@ class _Field:
             raise AttributeError(FIELD)
 
 
-class RunDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
+class RunDict(dict[Any, Any]):
     """A run's own dict. It has its own `request_context`, and shares every other key with the caller's."""
 
     __slots__ = ("_shared",)
@@ -78,9 +78,7 @@ class RunDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
         dict.update(self, shared)
 
     def __getitem__(self, key: Any) -> Any:
-        if key == FIELD:
-            return _running(self) or dict.get(self, FIELD)
-        return self._shared[key]
+        return self.get(key) if key == FIELD else self._shared[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         dict.__setitem__(self, key, value)
@@ -101,8 +99,17 @@ class RunDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
     def __len__(self) -> int:
         return len(self._shared) + (FIELD not in self._shared)
 
+    # dict's own versions of these would go past the methods above.
+    if not typing.TYPE_CHECKING:
+        keys, items, values, __eq__ = Mapping.keys, Mapping.items, Mapping.values, Mapping.__eq__
+        update, setdefault, popitem = MutableMapping.update, MutableMapping.setdefault, MutableMapping.popitem
+
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return (_running(self) or super().get(FIELD)) if key == FIELD else self._shared.get(key, default)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        super().pop(key, None)
+        return self[key] if key == FIELD else self._shared.pop(key, *default)
 
     def clear(self) -> None:
         for key in list(self):

@@ -8,9 +8,11 @@ from bagtag.context.model import (
     Mark,
     RequestContext,
     assemble,
+    is_made_up,
     locker_of,
     marks_of,
     new_id,
+    new_thread_id,
     now,
     tenant_of,
 )
@@ -91,7 +93,8 @@ def _infer(fields: dict[str, str | None], marks: int, known: Mapping[str, str | 
         ):
             fields[name] = value
             marks = marks & ~mark | mark & Mark.INFERRED
-    if fields["thread_id"] is None:
-        fields["thread_id"] = new_id()
-        marks |= Mark.THREAD_INFERRED | Mark.THREAD_GENERATED
-    return marks
+    thread_id = fields["thread_id"]
+    if thread_id is None:
+        thread_id = fields["thread_id"] = new_thread_id()
+        marks |= Mark.THREAD_INFERRED
+    return marks | Mark.THREAD_GENERATED if is_made_up(thread_id) else marks

@@ -65,6 +65,15 @@ def new_id() -> str:
     return os.urandom(16).hex()
 
 
+def new_thread_id() -> str:
+    """It shows that it was made up, wherever a framework stores it and hands it back."""
+    return f"auto-{new_id()}"
+
+
+def is_made_up(thread_id: str) -> bool:
+    return len(thread_id) == 37 and thread_id.startswith("auto-")
+
+
 def now() -> datetime:
     return datetime.now(UTC)
 

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-import wrapt
-
 from bagtag.context.isolation import keep_in
+from bagtag.context.lookalike import lookalike
 from bagtag.context.merge import merge
 from bagtag.context.model import UNSET, RequestContext, assemble, locker_of
 from bagtag.context.scope import Scope, Snapshot, State, surroundings
@@ -107,25 +106,12 @@ async def await_in(scope: Scope, coroutine: Any) -> Any:
 
 
 def _each_call_in(new_scope: Callable[[], Scope], function: F) -> F:
-    def call(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         with new_scope():
-            result = wrapped(*args, **kwargs)
+            result = function(*args, **kwargs)
             snapshot = Snapshot()
         if inspect.iscoroutine(result):
             return await_in(snapshot.scope(), result)
         return keep_in(snapshot, result)
 
-    # wrapt keeps `inspect.iscoroutinefunction` and its kin true, which web frameworks depend on.
-    return cast(F, _Wrapper(function, call))
-
-
-class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
-    def __reduce_ex__(self, protocol: object) -> str:
-        """Pickle by name, as the decorated function would."""
-        return str(self.__qualname__)
-
-    def __copy__(self) -> Any:
-        return self
-
-    def __deepcopy__(self, memo: object) -> Any:
-        return self
+    return cast(F, lookalike(call, function))

@@ -7,6 +7,7 @@ from typing import Any
 
 import wrapt
 
+from bagtag.context.lookalike import lookalike
 from bagtag.guard import Guard, warn_once
 
 Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -20,8 +21,9 @@ class Patches:
         self.active: list[str] = []
         self.missing: list[str] = []
         self._name = name
+        self._awaited: list[str] = []
         self._undo: list[Callable[[], object]] = []
-        # wrapt tests this at each call, which disarms wrappers that others have since wrapped or kept.
+        # Emptying this disarms the wrappers that others have since wrapped or kept.
         self._enabled = [True]
 
     def after_import(self, module: str, install: Callable[[], object]) -> None:
@@ -32,7 +34,14 @@ class Patches:
                 with Guard(f"hooking {self._name}"):
                     install()
 
+        self._awaited.append(module)
         wrapt.register_post_import_hook(loaded, module)
+
+    def load_awaited(self, within: str) -> None:
+        """Import the modules of package `within` that hooks are waiting for, to see if the hooks fit."""
+        for module in self._awaited:
+            if module.startswith(f"{within}."):
+                self.find(f"{module}:__name__")
 
     def find(self, target: str) -> tuple[Any, str, Any] | None:
         """The owner, name and value of `"module:Class.name"`. One that is gone is noted in `missing`."""
@@ -49,11 +58,23 @@ class Patches:
             return None
 
     def wrap(self, target: str, wrapper: Wrapper) -> None:
-        """Wrap the function at `"module:Class.name"`."""
-        self.replace(target, lambda original: self.wrapped(original, wrapper))
+        """Wrap the method at `"module:Class.name"`, or the function at `"module:name"`."""
+        enabled = self._enabled
 
-    def wrapped(self, original: Any, wrapper: Wrapper) -> Any:
-        return wrapt.FunctionWrapper(original, wrapper, self._enabled)  # type: ignore[arg-type]
+        def wrap_method(original: Any) -> Any:
+            def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+                bound = original.__get__(self, type(self))
+                return wrapper(bound, self, args, kwargs) if enabled else bound(*args, **kwargs)
+
+            return lookalike(method, original)
+
+        def wrap_function(original: Any) -> Any:
+            def function(*args: Any, **kwargs: Any) -> Any:
+                return wrapper(original, None, args, kwargs) if enabled else original(*args, **kwargs)
+
+            return lookalike(function, original)
+
+        self.replace(target, wrap_method if "." in target.partition(":")[2] else wrap_function)
 
     def replace(self, target: str, make: Callable[[Any], Any]) -> None:
         """Put `make(original)` in place of what is at `"module:Class.name"`."""

@@ -107,7 +107,7 @@ class _Cutter:
         return f"<{type(value).__name__}>"
 
     def _items(self, items: Iterable[Any], depth: int) -> list[Any]:
-        copy = []
+        copy: list[Any] = []
         for item in items:
             if self._left <= 0:
                 return [*copy, CUT]
@@ -115,7 +115,7 @@ class _Cutter:
         return copy
 
     def _pairs(self, pairs: Mapping[Any, Any], depth: int) -> dict[str, Any]:
-        copy = {}
+        copy: dict[str, Any] = {}
         for key, item in pairs.items():
             if self._left <= 0:
                 return {**copy, CUT: None}

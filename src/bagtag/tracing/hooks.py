@@ -9,7 +9,8 @@ from bagtag.context.scope import Snapshot
 from bagtag.guard import Guard
 from bagtag.tracing.steps import Step
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 Wrapper = Callable[[Any, Any, Args, Kwargs], Any]
 Begin = Callable[[Any, Args, Kwargs], Any]
 """Given a call's instance, arguments and keywords, which it may change, starts a `Step` or returns `None`.
@@ -32,6 +33,7 @@ def start(begin: Begin, instance: Any, args: Args, kwargs: Kwargs) -> Any:
 async def _started(starting: Awaitable[Step | None]) -> Step | None:
     with _guard:
         return await starting
+    return None
 
 
 def around_call(begin: Begin) -> Wrapper:

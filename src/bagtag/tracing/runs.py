@@ -5,7 +5,9 @@ from contextvars import ContextVar
 from time import perf_counter
 from typing import Any
 
+from opentelemetry import context as otel
 from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.trace import Link, NonRecordingSpan, SpanKind
 
 from bagtag import names
@@ -13,12 +15,13 @@ from bagtag.context import carriers
 from bagtag.context.merge import merge
 from bagtag.context.model import Mark, RequestContext, assemble, locker_of, marks_of
 from bagtag.context.request import from_baggage
-from bagtag.context.scope import SPAN_KEY, Scope, State, active_state, current, surroundings
+from bagtag.context.scope import OTEL, SPAN_KEY, Scope, Snapshot, State, active_state, current, surroundings
 from bagtag.tracing import failures
 from bagtag.tracing.pauses import Pause
 from bagtag.tracing.stamp import more_metadata
 from bagtag.tracing.steps import Attributes, Step
 
+_WATCH_KEY = otel.create_key("bagtag.watch")
 _last_here: ContextVar[tuple[list[Any], int, float] | None] = ContextVar("bagtag.last_run", default=None)
 """The request, trace id and end time of the last run in this task."""
 
@@ -43,22 +46,18 @@ class Run(Step):
         given: RequestContext | None = None,
     ) -> None:
         """`known` is what the framework knows. `carrier` and `given` come from `carriers.prepare`."""
-        outer, base, adopted = surroundings(
-            new_request=given is not None and given.request_id != current().request_id
-        )
-        if given is not None and outer is not None and marks_of(given) & Mark.FROM_RUN:
-            given = None  # The enclosing run's own, or else another request's, in a copy of its carrier.
-        enclosing = outer.context if outer else from_baggage(adopted)
-        parent = trace.get_current_span(base)
+        given, enclosing, outer, base = sources(given)
+        watch: Watch | None = OTEL.get().get(_WATCH_KEY)  # type: ignore[assignment]
+        if watch is not None and watch.run is None:
+            watch.run = self
+            if watch.paused is not None and resuming:
+                pause = Pause(watch.paused, None if pause is None else pause.span)
         attributes[names.RUN_MODE] = "resume" if resuming else "stream" if streaming else "run"
         links: tuple[Link, ...] = ()
         if pause is None:
             context = merge(given, enclosing, known=known)
         else:
-            inbound = (outer is not None and outer.inbound) or getattr(
-                parent, "kind", None
-            ) is SpanKind.SERVER
-            context = _resumed(pause.context, given, enclosing, known, inbound)
+            context = _resumed(pause.context, given, enclosing, known, is_inbound(outer, base))
             if pause.context.user_id not in (None, context.user_id):
                 attributes[names.PAUSED_USER_ID] = pause.context.user_id
             if pause.span is not None:
@@ -85,7 +84,7 @@ class Run(Step):
         if carrier is not None:
             state.carriers = ((carrier, self), *state.carriers)
         self.scope = scope = Scope(state, state.into(base))
-        if links and not parent.get_span_context().is_valid:
+        if links and not trace.get_current_span(base).get_span_context().is_valid:
             dict.__setitem__(scope.otel, SPAN_KEY, NonRecordingSpan(links[0].context))
         scope.__enter__()
         self._start(name, attributes, kind, subject, scope.otel, links)
@@ -123,6 +122,27 @@ class Run(Step):
         self._finish(error, result, {names.RUN_OUTCOME: outcome}, outcome == failures.FAILED)
 
 
+def sources(
+    given: RequestContext | None,
+) -> tuple[RequestContext | None, RequestContext | None, State | None, Context]:
+    """What a run that starts here merges, and the state and OpenTelemetry context around it."""
+    outer, base, adopted = surroundings(
+        new_request=given is not None and given.request_id != current().request_id
+    )
+    if outer is None:
+        return given, from_baggage(adopted), None, base
+    if given is not None and marks_of(given) & Mark.FROM_RUN:
+        given = None  # The enclosing run's own, or else another request's, in a copy of its carrier.
+    return given, outer.context, outer, base
+
+
+def is_inbound(outer: State | None, base: Context) -> bool:
+    """Whether a caller outside the process is asking, as opposed to a worker or a script."""
+    if outer is not None and outer.inbound:
+        return True
+    return getattr(trace.get_current_span(base), "kind", None) is SpanKind.SERVER
+
+
 def _resumed(
     paused: RequestContext,
     given: RequestContext | None,
@@ -134,6 +154,22 @@ def _resumed(
     itself = merge(given, enclosing, known=known, paused_id=paused.request_id)
     inherits = not inbound if itself.user_id is None else itself.user_id == paused.user_id
     return merge(given, enclosing, paused, known=known, paused_id=paused.request_id) if inherits else itself
+
+
+class Watch:
+    """A `with` block that learns which run started in it. `paused` is a context kept from the pause."""
+
+    def __init__(self, paused: RequestContext | None = None) -> None:
+        self.paused = paused
+        self.run: Run | None = None
+
+    def __enter__(self) -> None:
+        self._scope = Snapshot().scope()
+        dict.__setitem__(self._scope.otel, _WATCH_KEY, self)
+        self._scope.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.__dict__.pop("_scope").__exit__(*error)
 
 
 def current_run() -> Run | None:

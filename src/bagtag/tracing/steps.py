@@ -1,4 +1,4 @@
-"""A step is one span, current in the code that it covers: a node, a model call, a tool call or a retrieval."""
+"""A step is one span, current in the code that it covers: a node, a model or tool call, or a retrieval."""
 
 from collections.abc import Callable
 from typing import Any

@@ -42,7 +42,8 @@ def install(patches: Patches) -> None:
     call, acall = hooks.around_call(partial(_begin, False)), hooks.around_acall(partial(_begin, False))
     traced = {"invoke": call, "batch": call, "stream": stream, "transform": stream}
     traced |= {"ainvoke": acall, "abatch": acall, "astream": astream, "atransform": astream}
-    for classes, wrappers in ((_CHAINS, traced), (_GO_BETWEENS, dict.fromkeys(_LAZY_METHODS, _remember))):
+    remembered: dict[str, Wrapper] = dict.fromkeys(_LAZY_METHODS, _remember)
+    for classes, wrappers in ((_CHAINS, traced), (_GO_BETWEENS, remembered)):
         for module, names in classes.items():
             path = f"langchain_core.runnables.{module}"
             patches.after_import(path, partial(_wrap_own_methods, path, names, wrappers, patches))

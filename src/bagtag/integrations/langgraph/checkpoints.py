@@ -1,7 +1,7 @@
 """Keeps a run's context in its checkpoints, and finds it again when the run is resumed."""
 
 from collections.abc import Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 from langgraph.types import Command
 
@@ -14,11 +14,16 @@ from bagtag.tracing.pauses import Pause
 from bagtag.tracing.runs import current_run
 
 Config = dict[str, Any]
-Found = tuple[bool, Pause | None]
-"""Whether the thread is paused, and what its run saved."""
 
 _MAX_EDITS = 100
 _saving = Guard("saving the context in a checkpoint")
+
+
+class Found(NamedTuple):
+    interrupts: tuple[Any, ...] | None = None
+    """`None` if the thread is not paused, and empty at a static interrupt."""
+    pause: Pause | None = None
+    """What the paused run saved."""
 
 
 class GraphRun:
@@ -75,7 +80,8 @@ def _search(config: Any) -> Generator[Any, Any, Found]:
     """Yields the config of each state that it needs, and is sent that state."""
     state = yield config
     if not state.tasks:
-        return False, None
+        return Found()
+    interrupts = state.interrupts
     # `update_state` writes checkpoints outside any run. The one that they edit has the context.
     for _ in range(_MAX_EDITS):
         metadata = state.metadata or {}
@@ -84,10 +90,10 @@ def _search(config: Any) -> Generator[Any, Any, Found]:
         parent = {**config["configurable"], **state.parent_config["configurable"]}
         state = yield {"configurable": parent}
     # Edits to a finished thread begin a new turn, which inherits nothing.
-    return True, pauses.load(state.metadata, identity=True) if state.tasks else None
+    return Found(interrupts, pauses.load(state.metadata, identity=True) if state.tasks else None)
 
 
-def _read(graph: Any, config: Any) -> Found:
+def read(graph: Any, config: Any) -> Found:
     search = _search(config)
     try:
         config = next(search)
@@ -97,7 +103,7 @@ def _read(graph: Any, config: Any) -> Found:
         return done.value  # type: ignore[no-any-return]
 
 
-async def _aread(graph: Any, config: Any) -> Found:
+async def aread(graph: Any, config: Any) -> Found:
     search = _search(config)
     try:
         config = next(search)
@@ -109,18 +115,18 @@ async def _aread(graph: Any, config: Any) -> Found:
 
 def find_pause(graph: Any, config: Config) -> Found:
     try:
-        return _read(graph, config)
+        return read(graph, config)
     except Exception:
         logger.debug("The checkpointer failed; the run will meet the same error", exc_info=True)
-        return False, None
+        return Found()
 
 
 async def afind_pause(graph: Any, config: Config) -> Found:
     try:
-        return await _aread(graph, config)
+        return await aread(graph, config)
     except Exception:
         logger.debug("The checkpointer failed; the run will meet the same error", exc_info=True)
-        return False, None
+        return Found()
 
 
 def paused_context(graph: Any, config: Any) -> RequestContext:
@@ -128,11 +134,11 @@ def paused_context(graph: Any, config: Any) -> RequestContext:
 
     Pass it to `request()`, or in the carrier, to resume as the paused user.
     """
-    pause = _read(graph, config)[1]
+    pause = read(graph, config).pause
     return EMPTY if pause is None else pause.context
 
 
 async def apaused_context(graph: Any, config: Any) -> RequestContext:
     """`paused_context` for an async checkpointer."""
-    pause = (await _aread(graph, config))[1]
+    pause = (await aread(graph, config)).pause
     return EMPTY if pause is None else pause.context

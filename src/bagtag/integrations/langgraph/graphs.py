@@ -17,10 +17,10 @@ from bagtag.integrations.langgraph import checkpoints
 from bagtag.integrations.patches import Patches
 from bagtag.tracing import failures, genai, hooks
 from bagtag.tracing.hooks import Args, Kwargs, Wrapper, argument
-from bagtag.tracing.pauses import Pause
 from bagtag.tracing.runs import Run, current_run
 from bagtag.tracing.steps import Step
 
+_NOT_PAUSED = checkpoints.Found()
 _UNTRACED = frozenset({"__start__"})
 _UNTRACED_IN_AGENTS = _UNTRACED | {"model", "tools"}
 
@@ -58,8 +58,8 @@ def _unless_invoked(traced: Wrapper) -> Wrapper:
 
 def _begin(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> Run:
     config = checkpoints.thread_to_resume(graph, args, kwargs)
-    resuming, pause = (False, None) if config is None else checkpoints.find_pause(graph, config)
-    return _start(streaming, graph, args, kwargs, resuming, pause)
+    found = _NOT_PAUSED if config is None else checkpoints.find_pause(graph, config)
+    return _start(streaming, graph, args, kwargs, found)
 
 
 def _abegin(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -68,7 +68,7 @@ def _abegin(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> Any:
         return _start(streaming, graph, args, kwargs)
 
     async def resume() -> Run:
-        return _start(streaming, graph, args, kwargs, *await checkpoints.afind_pause(graph, config))
+        return _start(streaming, graph, args, kwargs, await checkpoints.afind_pause(graph, config))
 
     return resume()
 
@@ -82,8 +82,7 @@ def _start(
     graph: Any,
     args: Args,
     kwargs: Kwargs,
-    resuming: bool = False,
-    pause: Pause | None = None,
+    found: checkpoints.Found = _NOT_PAUSED,
     *,
     remote: bool = False,
 ) -> Run:
@@ -118,8 +117,8 @@ def _start(
             "thread_id": _thread_id(config) or _thread_id(bound),
         },
         streaming=streaming,
-        resuming=resuming,
-        pause=pause,
+        resuming=found.interrupts is not None,
+        pause=found.pause,
         carrier=carrier,
         given=given,
     )

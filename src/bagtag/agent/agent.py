@@ -1,0 +1,204 @@
+"""`Agent`: the same few calls on every framework. The integrations do the tracing, as for native calls."""
+
+import threading
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from contextlib import aclosing, closing, contextmanager
+from typing import Any, TypeVar, overload
+
+from cachetools import LRUCache
+
+from bagtag import _setup
+from bagtag.agent.adapter import Adapter, Call, Outcome
+from bagtag.agent.natives import Native
+from bagtag.agent.pauses import USED, Asker, Paused, Pauses, ResumeError, Thread
+from bagtag.agent.results import AgentResult, AsyncStream, SyncStream
+from bagtag.context import carriers
+from bagtag.context.isolation import keep_in
+from bagtag.context.merge import merge
+from bagtag.context.model import Mark, assemble, locker_of, marks_of, new_thread_id, tenant_of
+from bagtag.context.scope import Snapshot, current
+from bagtag.tracing.runs import Watch, current_run, is_inbound, sources
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_THREADS = 1000
+
+
+class Agent:
+    """Wraps a PydanticAI agent, a LangChain or Deep agent, a compiled graph, or `build(model, tools)`.
+
+    Every call takes its carrier as `deps=` or `context=`. Other keywords go to the native call.
+    """
+
+    def __init__(self, native: Any, *, model: Any = None) -> None:
+        self._native = Native(native, model)
+        self._pauses = Pauses()
+        self._threads: LRUCache[object, Thread] = LRUCache(MAX_THREADS)
+        self._lock = threading.Lock()
+
+    @property
+    def native(self) -> Any:
+        return self._native.adapter.native
+
+    @overload
+    def tool(self, function: F, /) -> F: ...
+    @overload
+    def tool(self, /, **options: Any) -> Callable[[F], F]: ...
+    def tool(self, function: Any = None, /, **options: Any) -> Any:
+        """Give the agent a tool, written as its framework expects. `options` go to the framework."""
+
+        def register(function: F) -> F:
+            self._native.add_tool(function, dict(options))
+            return function
+
+        return register if function is None else register(function)
+
+    async def run(self, prompt: Any, **options: Any) -> AgentResult:
+        """A string becomes a user message. Anything else is the framework's own input."""
+        adapter, call = self._turn(prompt, options)
+        with (watch := Watch()):
+            return self._result(call, watch, await adapter.arun(call))
+
+    def run_sync(self, prompt: Any, **options: Any) -> AgentResult:
+        adapter, call = self._turn(prompt, options)
+        with (watch := Watch()):
+            return self._result(call, watch, adapter.run(call))
+
+    def stream(self, prompt: Any, **options: Any) -> AsyncStream:
+        adapter, call = self._turn(prompt, options)
+
+        async def items() -> AsyncGenerator[str | AgentResult]:
+            with (watch := Watch()):
+                async with aclosing(adapter.astream(call)) as native:
+                    async for item in native:
+                        yield item if isinstance(item, str) else self._result(call, watch, item)
+
+        return AsyncStream(keep_in(Snapshot(), items()))
+
+    def stream_sync(self, prompt: Any, **options: Any) -> SyncStream:
+        adapter, call = self._turn(prompt, options)
+
+        def items() -> Generator[str | AgentResult]:
+            with (watch := Watch()), closing(adapter.stream(call)) as native:
+                for item in native:
+                    yield item if isinstance(item, str) else self._result(call, watch, item)
+
+        return SyncStream(keep_in(Snapshot(), items()))
+
+    async def resume(self, value: Any = None, **options: Any) -> AgentResult:
+        """Answer a pause. `"approve"` and `"reject"` answer every tool approval in it.
+
+        The pause is found by the first key supplied: thread id; user and session; request id; the
+        carrier. `ResumeError` says why if there is none, or several, or it is another user's.
+        """
+        return await self._resume(value, options, None)
+
+    def resume_sync(self, value: Any = None, **options: Any) -> AgentResult:
+        return self._resume_sync(value, options, None)
+
+    async def _resume(self, value: Any, options: dict[str, Any], paused: Paused | None) -> AgentResult:
+        adapter, asker, paused, thread = self._look_for(paused, options)
+        stored = await adapter.astored_pause(thread, options) if adapter.keeps_threads else paused
+        with self._resuming(adapter, asker, paused, stored, value, options) as (call, watch):
+            return self._result(call, watch, await adapter.arun(call))
+
+    def _resume_sync(self, value: Any, options: dict[str, Any], paused: Paused | None) -> AgentResult:
+        adapter, asker, paused, thread = self._look_for(paused, options)
+        stored = adapter.stored_pause(thread, options) if adapter.keeps_threads else paused
+        with self._resuming(adapter, asker, paused, stored, value, options) as (call, watch):
+            return self._result(call, watch, adapter.run(call))
+
+    def _who(self, options: dict[str, Any], *, resuming: bool) -> tuple[Adapter, Asker]:
+        """Takes the carrier out of `options`."""
+        deps, context = options.pop("deps", None), options.pop("context", None)
+        if deps is not None and context is not None and deps is not context:
+            raise TypeError("deps= and context= are the same argument; give one of them")
+        carrier, adapter = context if deps is None else deps, self._native.adapter
+        _setup.follow(adapter.integration)
+        given, enclosing, outer, base = sources(carriers.prepare(carrier)[1])
+        merged = merge(given, enclosing)
+        if merged.user_id is None and options.get("user_id"):
+            merged = merged.model_copy(update={"user_id": options["user_id"]})
+        # A thread that a run inferred is that run's own, though it may be handed back to name its pause.
+        names_thread = not marks_of(merged) & Mark.THREAD_INFERRED or (resuming and current_run() is None)
+        thread_id = adapter.thread_in(options) or (merged.thread_id if names_thread else None)
+        supplied = any(
+            source is not None and source.request_id == merged.request_id for source in (given, enclosing)
+        )
+        request_id = merged.request_id if supplied else None
+        return adapter, Asker(merged, thread_id, request_id, carrier, is_inbound(outer, base))
+
+    def _turn(self, prompt: Any, options: dict[str, Any]) -> tuple[Adapter, Call]:
+        adapter, asker = self._who(options, resuming=False)
+        thread = Thread(asker.thread_id or new_thread_id())
+        if not adapter.keeps_threads:
+            thread.owner = (tenant_of(asker.context), asker.context.user_id)
+            with self._lock:
+                thread = self._threads.setdefault((thread.owner, thread.id), thread)
+        return adapter, Call(adapter.question(prompt), asker.carrier, thread, options)
+
+    def _look_for(
+        self, paused: Paused | None, options: dict[str, Any]
+    ) -> tuple[Adapter, Asker, Paused | None, Thread]:
+        adapter, asker = self._who(options, resuming=True)
+        if paused is not None:
+            return adapter, asker._replace(thread_id=None), paused, paused.thread
+        if (paused := self._pauses.find(asker)) is not None:
+            return adapter, asker, paused, paused.thread
+        if asker.thread_id is None:
+            raise _nothing_paused(asker)
+        return adapter, asker, None, Thread(asker.thread_id)
+
+    @contextmanager
+    def _resuming(
+        self,
+        adapter: Adapter,
+        asker: Asker,
+        remembered: Paused | None,
+        stored: Paused | None,
+        value: Any,
+        options: dict[str, Any],
+    ) -> Iterator[tuple[Call, Watch]]:
+        """Everything that can refuse comes before the pause is used up."""
+        if stored is None:
+            raise _nothing_paused(asker) if remembered is None else ResumeError(USED)
+        paused = remembered or stored
+        if stored is not paused and [i.id for i in stored.native] != [i.id for i in paused.native]:
+            # Another process has moved the thread on.
+            if asker.thread_id is None:
+                raise ResumeError(USED)
+            paused = stored
+        asker.check(paused)
+        answer = adapter.answer(paused, value)
+        self._pauses.take(paused)
+        carrier = paused.carrier if asker.carrier is None else asker.carrier
+        try:
+            with (watch := Watch(paused.context or None)):
+                yield Call(answer, carrier, paused.thread, paused.options | options), watch
+        finally:
+            self._pauses.release(paused.thread)
+
+    def _result(self, call: Call, watch: Watch, outcome: Outcome) -> AgentResult:
+        run, watch.run = watch.run, None
+        ran = current() if run is None else run.context
+        context = assemble(ran.__dict__, marks_of(ran) & ~Mark.FROM_RUN, locker_of(ran))
+        trace_id = 0 if run is None else run.span.get_span_context().trace_id
+        paused = (
+            Paused(call.thread, context, outcome.pause, call.carrier, call.options)
+            if outcome.interrupts
+            else None
+        )
+        self._pauses.replace(call.thread, paused)
+        return AgentResult(
+            outcome.output,
+            outcome.interrupts,
+            context,
+            f"{trace_id:032x}" if trace_id else None,
+            outcome.raw,
+            self,
+            paused,
+        )
+
+
+def _nothing_paused(asker: Asker) -> ResumeError:
+    return ResumeError(f"Nothing is paused for {asker.key()[0]}: it never paused, or was already resumed")
