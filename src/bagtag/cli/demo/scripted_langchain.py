@@ -46,9 +46,9 @@ class ScriptedModel(BaseChatModel):
     def _chunks(self, messages: list[BaseMessage]) -> Iterator[ChatGenerationChunk]:
         reply = self._reply(messages)
         for token in tokens(reply.text):
-            yield ChatGenerationChunk(message=AIMessageChunk(token))
+            yield ChatGenerationChunk(message=AIMessageChunk(content=token))
         last = AIMessageChunk(
-            "",
+            content="",
             tool_call_chunks=[
                 {"id": call["id"], "name": call["name"], "args": json.dumps(call["args"]), "index": index}
                 for index, call in enumerate(reply.tool_calls)

@@ -23,7 +23,9 @@ def scripted_model(script: Sequence[Reply], delay: float) -> FunctionModel:
 
     async def whole(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
         text, calls = await reply(messages)
-        parts = [ToolCallPart(call.tool, call.arguments, call_id) for call_id, call in calls.items()]
+        parts: list[Any] = [
+            ToolCallPart(call.tool, call.arguments, call_id) for call_id, call in calls.items()
+        ]
         return ModelResponse(parts or [TextPart(text)], finish_reason="tool_call" if calls else "stop")
 
     async def in_chunks(messages: list[ModelMessage], info: AgentInfo) -> AsyncIterator[Any]:

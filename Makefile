@@ -1,0 +1,24 @@
+# Each target sets up its own virtual environment. They need only Python 3.11 or later.
+PYTHON ?= python3
+PYTEST_ARGS ?= -n 2 --dist loadfile
+
+.PHONY: demo test bench
+
+demo: .venv-demo/ready
+	@.venv-demo/bin/bagtag demo
+
+test: .venv/ready
+	.venv/bin/python -m pytest $(PYTEST_ARGS)
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks $(BENCH_ARGS)
+
+.venv/ready: GROUPS = --group test --group neighbours
+.venv-bench/ready: GROUPS = --group bench
+
+.venv/ready .venv-demo/ready .venv-bench/ready: pyproject.toml
+	@echo "Setting up $(@D) ..."
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python -m pip install --quiet --upgrade "pip>=25.1"
+	@$(@D)/bin/python -m pip install --quiet --editable ".[demo]" $(GROUPS)
+	@touch $@
