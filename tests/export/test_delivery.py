@@ -1,13 +1,18 @@
 """Queues, retries and flushes, against real receivers."""
 
+import ssl
+
 import pytest
+import requests
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from bagtag.export import destination as destination_module
 from bagtag.export import exits, provider
+from tests.support import programs
+from tests.support.langfuse_ingest import LangfuseIngest
 from tests.support.otlp import receiver
-from tests.support.processes import eventually, free_port
+from tests.support.processes import eventually, free_port, run
 
 LONG = 60
 
@@ -276,3 +281,22 @@ def test_a_probe_suggests_the_other_protocol(connect, any_collector):
     connect(**any_collector.env | {"OTEL_EXPORTER_OTLP_PROTOCOL": other})
     probe = provider.destinations()[0].probe(LONG)
     assert not probe.ok and f"OTEL_EXPORTER_OTLP_PROTOCOL={any_collector.protocol}" in probe.detail
+
+
+def test_the_otlp_certificate_outranks_the_systems_and_is_not_trusted_for_langfuse(connect, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    options = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    run(programs.require("openssl"), *options.split(), "-keyout", key, "-out", certificate)
+    collector, ingest = receiver(), LangfuseIngest()
+    collector.tls = ingest.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    collector.tls.load_cert_chain(certificate, key)
+    with collector, ingest:
+        connect(
+            **{
+                name: value.replace("http:", "https:") for name, value in (collector.env | ingest.env).items()
+            },
+            OTEL_EXPORTER_OTLP_CERTIFICATE=certificate,
+            REQUESTS_CA_BUNDLE=requests.certs.where(),
+        )
+        trusted, untrusted = (each.probe(LONG) for each in provider.destinations())
+    assert trusted.ok and untrusted.detail.startswith("TLS failed")

@@ -101,6 +101,8 @@ class Receiver:
 class HttpReceiver(Receiver):
     protocol = "http/protobuf"
     path = "/v1/traces"
+    tls = None
+    """An `ssl.SSLContext`, to be set before it starts."""
 
     def answer(self, path, headers, body):
         """The status, content type and body of the reply."""
@@ -139,6 +141,8 @@ class HttpReceiver(Receiver):
                 """A client that has given up is not the receiver's fault."""
 
         self._server = Server(("127.0.0.1", self.port), Handler)
+        if self.tls:
+            self._server.socket = self.tls.wrap_socket(self._server.socket, server_side=True)
         self.port = self._server.server_port
         threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
         return self

@@ -41,6 +41,8 @@ def _explain(session: Any, where: str, keys: str, overrides: dict[str, Any]) -> 
     explained = Explained()
 
     def request(**options: Any) -> Any:
+        # Unless it is given with each request, REQUESTS_CA_BUNDLE overrides the certificate that was set.
+        options["verify"] = session.verify
         try:
             response = type(session).request(session, **options | overrides)
         except requests.RequestException as error:
