@@ -1,0 +1,1 @@
+"""What bagtag costs, beside its peers. `docs/performance.md` has the method."""

@@ -1,0 +1,139 @@
+"""The work that is traced: real frameworks on scripted models, so that nothing waits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypedDict
+
+import pydantic_ai
+from langchain.agents import create_agent
+from langchain.tools import ToolRuntime, tool
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.graph import START, StateGraph
+
+import bagtag
+from bagtag.cli.demo import scripted_langchain, scripted_pydantic_ai  # noqa: F401 (loaded once, for all)
+from bagtag.cli.demo.models import Call, langchain_model, pydantic_ai_model
+
+QUESTION = "Where is the parcel that I ordered on Monday?"
+SCRIPT = (Call("track", order="7"), "Your parcel is {result}.")
+
+
+@dataclass
+class Carrier:
+    region: str = "eu"
+    request_context: bagtag.RequestContext | None = None
+
+
+class Workload(NamedTuple):
+    """`build(size)` gives a function, sync or async, that does one run with the LangChain config given."""
+
+    title: str
+    build: Callable[[int], Callable[[Any], Any]]
+    size: int = 0
+    runs: int = 10
+    """In one round."""
+    together: bool = False
+    """Whether the runs of a round are concurrent."""
+
+
+@tool
+def track(order: str, runtime: ToolRuntime[Carrier]) -> str:
+    """Say where an order is."""
+    return f"in the {runtime.context.region} depot"
+
+
+def langchain_agent(*script, **options):
+    return create_agent(langchain_model(*script), [track], context_schema=Carrier, name="support", **options)
+
+
+def pydantic_agent(*script):
+    native = pydantic_ai.Agent(pydantic_ai_model(*script), deps_type=Carrier, name="support")
+
+    @native.tool
+    async def track(ctx: pydantic_ai.RunContext[Carrier], order: str) -> str:
+        """Say where an order is."""
+        return f"in the {ctx.deps.region} depot"
+
+    return native
+
+
+def agent(messages):
+    native = langchain_agent(*SCRIPT)
+    kinds = (HumanMessage, AIMessage)
+    history = [
+        kinds[n % 2](f"Message {n}." + " Something said earlier." * 8, id=str(n)) for n in range(messages)
+    ]
+    return lambda config: native.invoke(
+        {"messages": [*history, ("user", QUESTION)]}, config, context=Carrier()
+    )
+
+
+def async_agent(_):
+    native = langchain_agent(*SCRIPT)
+
+    async def run(config):
+        await native.ainvoke({"messages": [("user", QUESTION)]}, config, context=Carrier())
+
+    return run
+
+
+class State(TypedDict):
+    question: str
+    count: int
+
+
+def graph(nodes):
+    builder = StateGraph(State, context_schema=Carrier)
+    builder.add_sequence([(f"step{n}", lambda state: {"count": state["count"] + 1}) for n in range(nodes)])
+    native = builder.add_edge(START, "step0").compile(name="steps")
+    return lambda config: native.invoke({"question": QUESTION, "count": 0}, config, context=Carrier())
+
+
+def _reading(stream):
+    async def run(config):
+        async for _ in stream(config):
+            pass
+
+    return run
+
+
+def graph_stream(tokens):
+    native, question = langchain_agent(" word" * tokens), {"messages": [("user", QUESTION)]}
+    return _reading(
+        lambda config: native.astream(question, config, context=Carrier(), stream_mode="messages")
+    )
+
+
+def model_stream(tokens):
+    model = langchain_model(" word" * tokens)
+    return _reading(lambda config: model.astream(QUESTION, config))
+
+
+def pydantic_run(_):
+    native = pydantic_agent(*SCRIPT)
+
+    async def run(config):
+        await native.run(QUESTION, deps=Carrier())
+
+    return run
+
+
+def pydantic_stream(tokens):
+    native = pydantic_agent(" word" * tokens)
+
+    async def run(config):
+        async with native.run_stream(QUESTION, deps=Carrier()) as result:
+            async for _ in result.stream_text(delta=True, debounce_by=None):
+                pass
+
+    return run
+
+
+WORKLOADS = {
+    "agent": Workload("Agent: 2 model calls, 1 tool", agent),
+    "async": Workload("The same, async", async_agent),
+    "history": Workload("The same, 100 messages", agent, 100, runs=8),
+    "graph": Workload("10-node graph", graph, 10),
+    "stream": Workload("500-token async stream", graph_stream, 500, runs=2),
+    "pydantic-ai": Workload("PydanticAI: 2 model calls, 1 tool", pydantic_run),
+}
