@@ -7,6 +7,8 @@ import json
 import logging
 import os
 import sys
+import tempfile
+from contextlib import contextmanager
 
 from opentelemetry import baggage, trace
 
@@ -100,11 +102,40 @@ def flask_app():
     return app
 
 
+def _write_whole_files(folder):
+    """Celery's filesystem broker and backend let a reader see a file that is still being written."""
+    from celery.backends.filesystem import FilesystemBackend
+    from kombu.transport import filesystem
+    from kombu.utils.encoding import ensure_bytes
+
+    @contextmanager
+    def staged(path):
+        with tempfile.TemporaryDirectory(dir=folder) as stage:
+            yield stage
+            for name in os.listdir(stage):
+                os.rename(f"{stage}/{name}", f"{path}/{name}")
+
+    class Channel(filesystem.Channel):
+        def _put(self, *args, **kwargs):
+            with staged(self.data_folder_in) as self.data_folder_out:
+                super()._put(*args, **kwargs)
+
+    class Backend(FilesystemBackend):
+        def set(self, key, value):
+            with staged(folder) as stage, open(f"{stage}/{key.decode()}", "wb") as file:
+                file.write(ensure_bytes(value))
+
+    return type("Transport", (filesystem.Transport,), {"Channel": Channel}), Backend
+
+
 def celery_app(broker, folder):
     from celery import Celery
 
-    app = Celery("tests", broker=broker, backend=f"file://{folder}", set_as_current=False)
+    transport, backend = _write_whole_files(folder)
+    app = Celery("tests", broker=broker, set_as_current=False)
+    app._get_backend = lambda: backend(app=app, url=f"file://{folder}")
     if broker == "filesystem://":
+        app.conf.broker_transport = transport
         folders = dict.fromkeys(("data_folder_in", "data_folder_out"), f"{folder}/queue")
         os.makedirs(f"{folder}/queue", exist_ok=True)
         app.conf.broker_transport_options = {

@@ -1,62 +1,63 @@
-"""httpx, at the point where one request, or one redirect, goes to the transport."""
+"""httpx, at the point where one request, or one redirect, goes to a transport of any kind."""
 
 from typing import Any
 
-from bagtag.context.scope import active_state
+from bagtag.context.scope import State, active_state
 from bagtag.integrations.patches import Patches
-from bagtag.propagation.outbound import guard, headers_for
+from bagtag.propagation.outbound import copy_of, guard, headers_for
 
 
 def install(patches: Patches, module: str = "httpx") -> None:
-    patches.wrap(f"{module}:Client._send_single_request", _send)
-    patches.wrap(f"{module}:AsyncClient._send_single_request", _send_async)
+    for client in ("Client", "AsyncClient"):
+        patches.wrap(f"{module}:{client}._transport_for_url", _choose_transport)
 
 
-def _send(wrapped: Any, client: object, args: Any, kwargs: Any) -> Any:
-    sent = _with_headers(*args, **kwargs)
-    if sent is None:
-        return wrapped(*args, **kwargs)
-    with _Returning(sent, *args, **kwargs) as request:
-        response = wrapped(sent)
-    response.request = request
-    return response
+def _choose_transport(wrapped: Any, client: object, args: Any, kwargs: Any) -> Any:
+    transport, state = wrapped(*args, **kwargs), active_state()
+    return transport if state is None else _Telling(transport, state)
 
 
-async def _send_async(wrapped: Any, client: object, args: Any, kwargs: Any) -> Any:
-    sent = _with_headers(*args, **kwargs)
-    if sent is None:
-        return await wrapped(*args, **kwargs)
-    with _Returning(sent, *args, **kwargs) as request:
-        response = await wrapped(sent)
-    response.request = request
-    return response
+class _Telling:
+    """Gives the transport a copy with the headers. The original may be redirected, or shared by users."""
 
+    __slots__ = ("_state", "_transport")
 
-def _with_headers(request: Any) -> Any:
-    """A copy to send, if there is anything to add. The original may be redirected, or shared by users."""
-    if (state := active_state()) is not None:
+    def __init__(self, transport: Any, state: State) -> None:
+        self._transport, self._state = transport, state
+
+    def handle_request(self, request: Any) -> Any:
+        sent = self._with_headers(request)
+        try:
+            return self._transport.handle_request(sent)
+        finally:
+            _keep_body(request, sent)
+
+    async def handle_async_request(self, request: Any) -> Any:
+        sent = self._with_headers(request)
+        try:
+            return await self._transport.handle_async_request(sent)
+        finally:
+            _keep_body(request, sent)
+
+    def _with_headers(self, request: Any) -> Any:
         with guard:
-            if added := headers_for(state, request.url.raw_host.decode(), request.headers):
-                sent = object.__new__(type(request))
-                vars(sent).update(vars(request), headers=request.headers.copy())
+            if added := headers_for(self._state, request.url.raw_host.decode(), request.headers):
+                sent = copy_of(request)
                 for name, value in added.items():
                     sent.headers[name] = value
                 return sent
-    return None
+        return request
+
+    # Other libraries look at the transport that a client would use.
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._transport)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
-class _Returning:
-    """Leaves the application with its own request, in the state that sending it would have."""
-
-    __slots__ = ("_request", "_sent")
-
-    def __init__(self, sent: Any, request: Any) -> None:
-        self._sent, self._request = sent, request
-
-    def __enter__(self) -> Any:
-        return self._request
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        vars(self._request).update(vars(self._sent), headers=self._request.headers)
-        if getattr(error, "_request", None) is self._sent:
-            error.request = self._request  # type: ignore[union-attr]
+def _keep_body(request: Any, sent: Any) -> None:
+    """A transport that reads a streamed body leaves it on the request."""
+    if sent is not request:
+        vars(request).update(vars(sent), headers=request.headers)

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from bagtag.context.scope import active_state
 from bagtag.integrations.patches import Patches
-from bagtag.propagation.outbound import guard, headers_for
+from bagtag.propagation.outbound import copy_of, guard, headers_for
 
 
 def install(patches: Patches) -> None:
@@ -20,10 +20,8 @@ def _send(send: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         with guard:
             if added := headers_for(state, _host(request.url), request.headers):
                 # The original is copied for a redirect, and may be shared by users.
-                copy = object.__new__(type(request))
-                vars(copy).update(vars(request), headers=request.headers.copy())
-                copy.headers.update(added)
-                sent = copy
+                sent = copy_of(request)
+                sent.headers.update(added)
     if sent is request:
         return send(request, *args, **kwargs)
     try:

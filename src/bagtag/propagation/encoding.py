@@ -1,9 +1,10 @@
 """The context as W3C baggage: https://www.w3.org/TR/baggage/"""
 
 import re
+from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any, Self
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, unquote_to_bytes
 
 from opentelemetry.context import Context
 from pydantic_core import from_json, to_json
@@ -30,6 +31,7 @@ _STAYS_HOME = Mark.INFERRED | Mark.USER_FROM_FOUNDRY
 _TOKEN_PUNCTUATION = "!#$%&'*+^`|"
 _is_token = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
 _needs_no_quoting = re.compile(r"[\w.~-]*", re.ASCII).fullmatch
+_QUOTED = [quote(bytes([byte]), "") for byte in range(256)]  # Several times quicker than `quote`.
 _is_not_json = re.compile(r'(?![\s\d"\[{-]|(?:true|false|null)\s*\Z).*\S', re.DOTALL).fullmatch
 
 
@@ -54,7 +56,9 @@ def parse(header: str) -> dict[str, str]:
         name, equals, rest = entry.partition("=")
         name = name.strip(" ")
         if equals and len(entry) <= MAX_MEMBER_BYTES and rest.isascii() and rest.isprintable():
-            value = unquote(rest.partition(";")[0].strip())
+            value = rest.partition(";")[0].strip()
+            if "%" in value:
+                value = unquote_to_bytes(value).decode(errors="replace")
             if name in _ESSENTIAL or name == names.TAGS:
                 members[name] = value
             elif not _is_token(name):
@@ -102,18 +106,20 @@ def _quote(value: object) -> str:
     text = str(value)
     if len(text) > MAX_MEMBER_BYTES:
         return text  # It will be left out, however it is spelled.
-    return text if _needs_no_quoting(text) else quote(text, "", errors="replace")
+    if _needs_no_quoting(text):
+        return text
+    return text.encode(errors="replace").decode("latin-1").translate(_QUOTED)
 
 
 def _first_tags(written: object, size: int) -> str:
     """The member with as many of the tags as fit in `size`, if any do."""
-    tags, entry = _tags_of(str(written)), ""
-    for count in range(1, len(tags) + 1):
-        longer = f"{names.TAGS}={_quote(to_json(tags[:count]).decode())}"
-        if len(longer) > size:
-            break
-        entry = longer
-    return entry
+    tags = _tags_of(str(written))
+
+    def entry(count: int) -> str:
+        return f"{names.TAGS}={_quote(to_json(tags[:count]).decode())}"
+
+    count = bisect_right(range(1, len(tags) + 1), size, key=lambda count: len(entry(count)))
+    return entry(count) if count else ""
 
 
 def members_of(context: RequestContext) -> dict[str, str]:
@@ -150,7 +156,7 @@ def context_in(members: Mapping[str, str]) -> RequestContext:
             fields["tags"] = _tags_of(value)
     fields["request_id"] = request_id_in(members)
     if metadata:
-        fields["metadata"] = values.clean_metadata(metadata, limited=False)
+        fields["metadata"] = values.clean_metadata(metadata, limited=False)  # 1e999 is read as infinity.
     return assemble(fields, Mark.SESSION_FROM_CALLER if fields["session_id"] else 0)
 
 

@@ -112,8 +112,9 @@ class Inbound(State):
     def _believe(self, members: Mapping[str, str]) -> None:
         request_id = request_id_of(members, self.headers) or self.context.request_id or new_id()
         fields = {**UNSET, "request_id": request_id, "created_at": self.context.created_at or now()}
-        offered = encoding.context_in(members) if self.trusted and self.holds_received else None
-        if offered is not None:
+        offered = None
+        if self.trusted and self.holds_received:
+            offered = encoding.context_in({**members, names.REQUEST_ID: request_id})
             fields["parent_id"] = offered.parent_id
         if self.foundry:
             call_id = self.headers.get(CALL_ID_HEADER, "").strip()
@@ -129,8 +130,8 @@ class Inbound(State):
         """What is true of the request whoever turns out to be asking."""
 
     def _merged(self) -> RequestContext:
-        if self._identified is None and self._offered is None:
-            return self._lasting
+        if self._identified is None and not self.foundry:
+            return self._lasting if self._offered is None else self._offered
         return merge(self._identified, self._offered, self._lasting)
 
     def identify(self, given: RequestContext) -> None:

@@ -21,7 +21,7 @@ def headers_for(state: State, host: str | None, own: Mapping[str, Any]) -> dict[
     if trust.is_trusted(host):
         if "traceparent" not in own:
             added = trace_headers()
-        added["baggage"] = whole_baggage(state, own.get("baggage"))
+        added["baggage"] = whole_baggage(state, "baggage" in own and own["baggage"])
     elif (request := inbound_of(state)) and request.holds_received and "baggage" in own:
         # A gateway passes its caller's headers on, and with them an identity that was meant for it alone.
         members = encoding.parse(text_of(own["baggage"]))
@@ -34,6 +34,13 @@ def headers_for(state: State, host: str | None, own: Mapping[str, Any]) -> dict[
     if call_id and trust.is_foundry(host) and CALL_ID_HEADER not in own:
         added[CALL_ID_HEADER] = call_id
     return added
+
+
+def copy_of(request: Any) -> Any:
+    """A client's request object with headers of its own. `copy.copy` would lose httpx's body."""
+    copy = object.__new__(type(request))
+    vars(copy).update(vars(request), headers=request.headers.copy())
+    return copy
 
 
 def whole_baggage(state: State | None, existing: object) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import wrapt
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -13,6 +14,14 @@ _W3C = TraceContextTextMapPropagator()
 
 class CallerSpan(trace.NonRecordingSpan):
     """The sender's span, made current by bagtag in case no server span continues the trace."""
+
+
+class WithoutCallerSpans(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """`opentelemetry.trace` for the server instrumentors, which start no server span under another span."""
+
+    def get_current_span(self, context: Context | None = None) -> trace.Span:
+        span = trace.get_current_span(context)
+        return trace.INVALID_SPAN if isinstance(span, CallerSpan) else span
 
 
 def trace_headers() -> dict[str, str]:
