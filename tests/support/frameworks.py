@@ -70,6 +70,9 @@ class LangChain(Framework):
     def astream(self, carrier=None):
         return self._call("astream", carrier, stream_mode="messages")
 
+    def aevents(self):
+        return self.native.astream_events({"messages": [("user", QUESTION)]})
+
     def text_of(self, chunk):
         return chunk[0].text
 
@@ -145,6 +148,16 @@ class PydanticAI(Framework):
             async with made as result:
                 async for text in result.stream_text(delta=True, debounce_by=None):
                     yield text
+
+        return read()
+
+    def aevents(self):
+        made = self.native.run_stream_events(QUESTION)
+
+        async def read():
+            async with made as events:
+                async for event in events:
+                    yield event
 
         return read()
 

@@ -39,13 +39,15 @@ shared_baggage: Callable[[RequestContext], dict[str, str]] | None = None
 class State:
     """What is known about the request that a scope stands for. Streams and jobs share it with that scope."""
 
-    __slots__ = ("baggage", "carriers", "context", "inbound", "latest", "root", "run", "stamp")
+    __slots__ = ("baggage", "carriers", "context", "inbound", "latest", "root", "run", "stamp", "wire")
 
     def __init__(self, context: RequestContext, outer: State | None = None, *, inbound: bool = False) -> None:
         self.context = context
         self.baggage: dict[str, object] = {}
         self.stamp: dict[str, Any] | None = None
         """The context as span attributes, once a span has needed them."""
+        self.wire: Any = None
+        """The context as baggage, once a call has needed it."""
         self.inbound: bool = inbound or (outer is not None and outer.inbound)
         """Whether a caller outside the process began this request."""
         self.root: State | None = outer and (outer.root or outer)
@@ -61,7 +63,7 @@ class State:
     def update(self, context: RequestContext) -> None:
         """Replace the context, in every task and thread that is working on this request."""
         self.context = context
-        self.stamp = None
+        self.stamp = self.wire = None
         self._write_baggage()
 
     def into(self, base: Context) -> Context:

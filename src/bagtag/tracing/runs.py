@@ -69,7 +69,7 @@ class Run(Step):
         self.outcome = failures.COMPLETED
         """How the run ends if nothing is raised. Integrations set it when they see a pause."""
         self.error: BaseException | None = None
-        """A failure that the framework does not raise through the run."""
+        """What really ended the run, if the framework raises something else through it, or nothing."""
         self.detail: Any = None
         """For the integration that made the run."""
         self.open = True
@@ -108,7 +108,7 @@ class Run(Step):
 
     def end(self, error: BaseException | None = None, result: Any = None) -> None:
         self.open = False
-        error, self.error = error or self.error, None
+        error, self.error = self.error or error, None
         outcome = self.outcome if error is None else failures.outcome_of(error)
         if outcome == failures.CANCELLED and self.outcome == failures.INTERRUPTED:
             outcome = failures.INTERRUPTED  # The reader left at the pause.

@@ -29,8 +29,8 @@ def install(patches: Patches) -> None:
 def _install_public(cls: str, operation: str, patches: Patches) -> None:
     patches.wrap(f"{cls}.generate", hooks.around_call(partial(_begin_generate, operation)))
     patches.wrap(f"{cls}.agenerate", hooks.around_acall(partial(_begin_generate, operation)))
-    patches.wrap(f"{cls}.stream", hooks.around_stream(partial(_begin_stream, operation)))
-    patches.wrap(f"{cls}.astream", hooks.around_astream(partial(_begin_stream, operation)))
+    patches.wrap(f"{cls}.stream", hooks.around_stream(partial(_begin_stream, operation, False)))
+    patches.wrap(f"{cls}.astream", hooks.around_astream(partial(_begin_stream, operation, True)))
 
 
 def _install_chat(patches: Patches) -> None:
@@ -114,10 +114,13 @@ class _Request:
             self._step.end(error, result)
 
 
-def _begin_stream(operation: str, model: Any, args: Args, kwargs: Kwargs) -> Step | None:
+def _begin_stream(operation: str, is_async: bool, model: Any, args: Args, kwargs: Kwargs) -> Step | None:
     run = current_run()
     if run is not None and (not run.recording or is_current(model)):
         return None
+    with suppress(Exception):
+        if not model._should_stream(async_api=is_async, stream=True, tools=kwargs.get("tools")):
+            return None  # It falls back on `invoke`, whose span ends with the reply.
     if traced_elsewhere(*callbacks_in(argument(args, kwargs, 1, "config")), model.callbacks):
         return calls.only_a_run(run, model, streaming=True)
     prompt = None

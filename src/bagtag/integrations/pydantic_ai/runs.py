@@ -75,12 +75,15 @@ class _Iter:
         try:
             suppressed = await self._native.__aexit__(kind, error, traceback)
         except BaseException as raised:
-            self._end(raised)
+            # PydanticAI's clean-up fails if another task closes the run, which is still a reader leaving.
+            self._end(error if kind is GeneratorExit else raised)
             raise
         if self._run is not None and (suppressed or error is None):
             with _guard:
                 if self._agent_run.result is None:
                     self._run.outcome = failures.CANCELLED
+                else:
+                    self._run.error = None
         self._end(None if suppressed else error)
         return suppressed
 
@@ -148,15 +151,15 @@ def _watch_for_pause(original: Any) -> property:
         found = original.__get__(agent_run)
         if found is not None and isinstance(found.output, DeferredToolRequests):
             with _guard:
-                _mark_pause(agent_run.__dict__.get("_bagtag"), agent_run)
+                mark_pause(agent_run.__dict__.get("_bagtag"), agent_run.all_messages())
         return found
 
     return property(result, doc=original.__doc__)
 
 
-def _mark_pause(run: Run | None, agent_run: Any) -> None:
-    if run is not None and run.open and run.outcome != failures.INTERRUPTED:
+def mark_pause(run: Run | None, messages: list[Any]) -> None:
+    if run is not None and run.open:
         run.outcome = failures.INTERRUPTED
-        if response := _last_response(reversed(agent_run.all_messages())):
+        if response := _last_response(reversed(messages)):
             saved = pauses.dump(run.context, run.span.get_span_context(), identity=False)
             response.metadata = {**(response.metadata or {}), pauses.KEY: saved}

@@ -81,11 +81,10 @@ class _ModelStream:
         self._native, self._args, self._kwargs = wrapped(*args, **kwargs), args, kwargs
 
     async def __aenter__(self) -> Any:
-        self._run = _recording()
         self._step = step = hooks.start(_begin_model, None, self._args, self._kwargs)
         started = perf_counter()
         try:
-            stream = await self._native.__aenter__()
+            self._stream = stream = await self._native.__aenter__()
         except BaseException as error:
             self._end(error)
             raise
@@ -99,7 +98,8 @@ class _ModelStream:
         try:
             return await self._native.__aexit__(kind, error, traceback)
         finally:
-            self._end(error)
+            # The reader is another task, and what is raised to it never comes through this block.
+            self._end(getattr(self._stream, "iteration_error", None) or error)
 
     def _end(self, error: BaseException | None) -> None:
         if self._step is not None:

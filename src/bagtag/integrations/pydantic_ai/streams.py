@@ -1,20 +1,23 @@
 """Keeps a streamed run in the request that made it, and its context away from the reader."""
 
 import sys
-from contextlib import suppress
 from types import TracebackType
 from typing import Any
+
+from pydantic_ai import DeferredToolRequests
 
 from bagtag.context.isolation import Room, Source, aisolate
 from bagtag.context.request import await_in
 from bagtag.context.scope import Snapshot, active_state
+from bagtag.guard import Guard
 from bagtag.integrations.patches import Patches
-from bagtag.integrations.pydantic_ai.runs import FRAMEWORK, infer_name
+from bagtag.integrations.pydantic_ai.runs import FRAMEWORK, infer_name, mark_pause
 from bagtag.tracing.hooks import Args, Kwargs
 from bagtag.tracing.runs import current_run
 
 _AGENT = "pydantic_ai.agent.abstract:AbstractAgent"
 _RESULT = "pydantic_ai.result:StreamedRunResult"
+_guard = Guard("following a PydanticAI stream")
 
 
 def install(patches: Patches) -> None:
@@ -56,6 +59,8 @@ class _RunStream:
         self._result.__dict__.pop("_bagtag", None)
         self.__dict__.clear()
         room.sync()
+        if kind is GeneratorExit and (run := room.run(current_run)) is not None:
+            run.error = run.error or error
         try:
             return await room.wait(native.__aexit__(kind, error, traceback))
         finally:
@@ -68,24 +73,30 @@ def _run_to_enter(result: Any) -> Snapshot | None:
 
 
 class _Reading(Source):
-    __slots__ = ()
+    __slots__ = ("_result",)
+
+    def __init__(self, stream: Any, result: Any) -> None:
+        super().__init__(stream)
+        self._result = result
 
     def close(self, error: BaseException | None) -> None:
-        _after_reading(error)
+        _after_reading(self._result, error)
 
 
-def _after_reading(error: BaseException | None) -> None:
-    """PydanticAI hides the reader's errors from the run, though most are the model's or a validator's."""
-    if (run := current_run()) is not None and run.detail is not None:
-        if isinstance(error, Exception):
-            run.error = error
-        with suppress(AttributeError):
-            run.detail.result  # noqa: B018 - it marks a pause.
+def _after_reading(result: Any, error: BaseException | None) -> None:
+    if (run := current_run()) is None or run.detail is None:
+        return
+    # PydanticAI hides the reader's errors from the run, though these are the model's or a validator's.
+    if isinstance(error, Exception):
+        run.error = error
+    with _guard:
+        if isinstance(getattr(run.detail.result, "output", None), DeferredToolRequests):
+            mark_pause(run, result.all_messages())  # The reader has a history of its own.
 
 
 def _read_stream(wrapped: Any, result: Any, args: Args, kwargs: Kwargs) -> Any:
     stream, snapshot = wrapped(*args, **kwargs), _run_to_enter(result)
-    return stream if snapshot is None else aisolate(_Reading(stream), snapshot)
+    return stream if snapshot is None else aisolate(_Reading(stream, result), snapshot)
 
 
 async def _read(wrapped: Any, result: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -95,9 +106,9 @@ async def _read(wrapped: Any, result: Any, args: Args, kwargs: Kwargs) -> Any:
         try:
             output = await wrapped(*args, **kwargs)
         except Exception as error:
-            _after_reading(None if kwargs.get("allow_partial") else error)
+            _after_reading(result, None if kwargs.get("allow_partial") else error)
             raise
-        _after_reading(None)
+        _after_reading(result, None)
         return output
 
 

@@ -1,0 +1,101 @@
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pydantic
+import pytest
+
+import bagtag
+from bagtag import RequestContext
+from bagtag.context import store
+from bagtag.context.model import UNSET, Mark, assemble
+
+
+class Finding(pydantic.BaseModel):
+    score: int
+
+
+@pytest.fixture(autouse=True)
+def _no_sessions():
+    store._recent.clear()
+    gc.collect()
+
+
+def of(**fields):
+    return RequestContext(**fields).store
+
+
+def test_values_come_back_typed():
+    scratch = of(user_id="u", session_id="s")
+    scratch.set("found", [{"score": "3"}])
+    assert scratch.get("found", list[Finding]) == [Finding(score=3)]
+    assert scratch.get("absent", Finding) is None
+    with pytest.raises(pydantic.ValidationError):
+        scratch.get("found", int)
+    scratch.remove("found")
+    assert not scratch.contains("found")
+    scratch.set("a", 1)
+    scratch.clear()
+    assert scratch.get("a") is None
+
+
+def test_only_the_same_tenant_user_and_session_share():
+    same = {"user_id": "u", "session_id": "s", "metadata": {"tenant": "t"}}
+    of(**same).set("k", 1)
+    assert of(**same).get("k") == 1
+    for change in ({"user_id": "v"}, {"user_id": None}, {"session_id": "r"}, {"metadata": {}}):
+        assert not of(**same | change).contains("k")
+
+
+def test_without_a_session_it_belongs_to_one_request_and_is_not_found_by_id():
+    with bagtag.request(request_id="r", user_id="u") as context:
+        context.store.set("k", 1)
+        with bagtag.request(tags="nested") as nested:
+            assert nested.store.get("k") == 1
+        assert not context.child().store.contains("k")
+    with bagtag.request(request_id="r", user_id="u") as again:
+        assert not again.store.contains("k")
+
+
+def test_an_anonymous_callers_session_opens_nothing():
+    of(session_id="s").set("k", 1)
+    from_header = assemble({**UNSET, "request_id": "r", "session_id": "s"}, Mark.SESSION_FROM_CALLER)
+    with bagtag.request(from_header) as context:
+        assert not context.store.contains("k")
+        assert not context.child().store.contains("k")
+
+
+def test_there_is_none_outside_a_request():
+    with pytest.raises(LookupError, match="outside a request"):
+        bagtag.current().store.get("k")
+
+
+def test_a_value_past_the_limit_is_refused_and_nothing_is_lost():
+    scratch = of(user_id="u", session_id="s")
+    scratch.set("k", "kept")
+    with pytest.raises(ValueError, match="at most 16 MiB"):
+        scratch.set("k", {"pages": [bytes(2**20) for _ in range(17)]})
+    assert scratch.get("k") == "kept"
+
+
+def test_old_sessions_are_dropped_but_not_one_that_a_request_is_using():
+    with bagtag.request(user_id="u", session_id="busy") as busy:
+        busy.store.set("k", 1)
+        for n in range(10_000):
+            of(user_id="u", session_id=n).set("k", n)
+        assert of(user_id="u", session_id="busy").get("k") == 1
+    assert len(store._sessions) <= store.MAX_SESSIONS + 1
+    assert of(user_id="u", session_id=9_999).get("k") == 9_999
+    assert of(user_id="u", session_id=0).get("k") is None
+
+
+def test_an_idle_session_is_dropped():
+    of(user_id="u", session_id="s").set("k", 1)
+    store._recent.expire(store._recent.timer() + store.IDLE_SECONDS + 1)
+    assert not of(user_id="u", session_id="s").contains("k")
+
+
+def test_threads_lose_no_write():
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: of(user_id="u", session_id="s").set(str(n), n), range(2000)))
+    scratch = of(user_id="u", session_id="s")
+    assert [scratch.get(str(n)) for n in range(2000)] == list(range(2000))

@@ -1,0 +1,174 @@
+"""Every kind of object that can hold a `request_context`."""
+
+import asyncio
+import dataclasses
+import json
+import pickle
+import threading
+from types import SimpleNamespace
+from typing import NamedTuple, TypedDict
+
+import pydantic
+import pytest
+
+import bagtag
+from bagtag import RequestContext
+from tests.support.frameworks import Carrier, LangGraph, PydanticAI
+
+Maybe = RequestContext | None
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class FrozenSlots:
+    request_context: Maybe = None
+
+
+@dataclasses.dataclass
+class Derived(Carrier):
+    extra: int = 0
+
+
+class Model(pydantic.BaseModel):
+    request_context: Maybe = None
+
+
+class FrozenModel(pydantic.BaseModel, frozen=True):
+    request_context: "RequestContext | None" = None
+
+
+class Plain:
+    def __init__(self, request_context=None):
+        self.request_context = request_context
+
+
+class Tuple(NamedTuple):
+    request_context: Maybe = None
+
+
+class Annotated:
+    request_context: Maybe
+
+
+class Schema(TypedDict, total=False):
+    count: int
+    request_context: Maybe
+
+
+CLASSES = [Carrier, FrozenSlots, Derived, Model, FrozenModel, Plain, Tuple]
+both = pytest.mark.parametrize("agent", [PydanticAI, LangGraph])
+pytestmark = pytest.mark.usefixtures("bagtag_spans")
+
+
+@both
+@pytest.mark.parametrize("cls", CLASSES)
+def test_the_callers_own_object_answers_with_the_runs_context(agent, cls):
+    given = RequestContext(user_id="u")
+    mine, other = cls(request_context=given), cls()
+
+    def body(carrier):
+        assert carrier is mine
+        assert other.request_context is None
+        return f"{carrier.request_context.user_id} {carrier.request_context.agent_id}"
+
+    assert agent(body, schema=cls).run(mine) == "the answer is u support"
+    assert mine.request_context is given
+    assert pickle.loads(pickle.dumps(mine)).request_context == given
+
+
+def test_a_field_that_is_only_annotated_is_filled_during_the_run():
+    carrier = Annotated()
+    assert PydanticAI(lambda deps: deps.request_context.agent_id).run(carrier) == "the answer is support"
+    assert not hasattr(carrier, "request_context")
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_shutdown_leaves_the_class_as_it_was(cls):
+    before = dict(vars(cls))
+    PydanticAI().run(cls())
+    assert dict(vars(cls)) != before or cls is Derived
+    bagtag.shutdown()
+    assert vars(cls).get("request_context", "absent") is before.get("request_context", "absent")
+
+
+def test_a_class_in_use_can_still_be_written_and_subclassed():
+    PydanticAI().run(Carrier())
+    PydanticAI().run(Model())
+    later = dataclasses.make_dataclass("Later", [("more", int, 1)], bases=(Carrier,))
+    for carrier in (later(), pydantic.create_model("Later", __base__=Model)()):
+        assert carrier.request_context is None
+        carrier.request_context = given = RequestContext(user_id="u")
+        assert carrier.request_context is given
+
+
+@both
+@pytest.mark.parametrize(("schema", "start"), [(dict, {"request_context": None}), (Schema, {})])
+async def test_a_dict_is_the_runs_own_and_its_changes_reach_the_callers(agent, schema, start):
+    shared = {"count": 0, "gone": 1, **start}
+
+    def body(carrier):
+        with lock:
+            carrier["count"] += 1
+        carrier.pop("gone", None)
+        carrier.update(seen=True)
+        assert json.loads(json.dumps(carrier, default=str)).keys() == {"count", "seen", "request_context"}
+        assert {**carrier}["request_context"] is carrier.get("request_context") is bagtag.current()
+        return carrier["request_context"].user_id
+
+    async def one(n):
+        with bagtag.request(user_id=n):
+            return await built.arun(shared)
+
+    built, lock = agent(body, schema=schema), threading.Lock()
+    assert await asyncio.gather(*map(one, range(20))) == [f"the answer is {n}" for n in range(20)]
+    assert shared == {"count": 20, "seen": True, **start}
+
+
+def test_a_dict_that_langgraph_makes_into_the_schema_is_filled():
+    agent = LangGraph(lambda carrier: f"{carrier.region} {carrier.request_context.user_id}")
+    assert agent.run({"region": "us", "request_context": {"user_id": "u"}}) == "the answer is us u"
+    with pytest.raises(TypeError, match="unknown"):
+        agent.run({"unknown": 1})
+
+
+@dataclasses.dataclass
+class HasItsOwn:
+    request_context: dict | None = None
+
+
+@both
+@pytest.mark.parametrize(
+    "carrier",
+    [
+        None,
+        7,
+        {"a": 1},
+        {"request_context": "mine"},
+        HasItsOwn(),
+        Plain({"user_id": "x"}),
+        SimpleNamespace(a=1),
+    ],
+)
+def test_other_objects_are_left_alone_and_current_still_works(agent, carrier):
+    before = getattr(carrier, "request_context", None)
+
+    def body(got):
+        assert got is carrier
+        assert getattr(got, "request_context", None) is before
+        return bagtag.current().agent_id
+
+    assert agent(body, schema=type(carrier)).run(carrier) == "the answer is support"
+
+
+def test_a_carriers_other_fields_are_never_read(bagtag_spans):
+    carrier = Plain()
+    carrier.user_id = "not for tracing"
+    PydanticAI().run(carrier)
+    assert bagtag_spans.contexts[0].user_id is None
+
+
+def test_overridden_deps_are_the_carrier():
+    agent = PydanticAI(lambda deps: deps.request_context.user_id)
+    with agent.native.override(deps=Carrier(request_context=RequestContext(user_id="override"))):
+        assert (
+            agent.run(Carrier(request_context=RequestContext(user_id="passed"))) == "the answer is override"
+        )

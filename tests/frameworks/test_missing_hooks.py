@@ -1,0 +1,66 @@
+"""Private hooks will move. Losing one costs its own spans, and never the context or the run's span."""
+
+import inspect
+
+import pytest
+
+import bagtag
+from bagtag.cli.demo.models import langchain_model
+from bagtag.integrations import patches, table
+from tests.frameworks.test_identity import WAYS, call
+from tests.support.frameworks import Carrier, LangGraph, PydanticAI
+from tests.support.spans import values
+
+PRIVATE = {
+    "run_with_retry": LangGraph,
+    "arun_with_retry": LangGraph,
+    "_suppress_interrupt": LangGraph,
+    "_put_checkpoint_after_previous": LangGraph,
+    "_generate_with_cache": LangGraph,
+    "_agenerate_with_cache": LangGraph,
+    "_chat_model_stream_v3": LangGraph,
+    "_achat_model_stream_v3": LangGraph,
+    "_iter_v2_events": LangGraph,
+    "_aiter_v2_events": LangGraph,
+    "model_request": PydanticAI,
+    "model_request_stream": PydanticAI,
+    "_infer_name": PydanticAI,
+    "_get_deps": PydanticAI,
+}
+
+
+def test_the_list_has_every_private_hook(bagtag_spans):
+    LangGraph(), PydanticAI()
+    hooks = [
+        hook for name in ("pydantic_ai", "langchain", "langgraph") for hook in table.enabled[name].active
+    ]
+    private = {hook.replace(":", ".").rpartition(".")[2] for hook in hooks if "._" in hook}
+    assert private == PRIVATE.keys() - {"_infer_name", "_get_deps"}
+
+
+@pytest.mark.parametrize("hook", PRIVATE)
+def test_the_context_and_the_runs_span_survive(hook, bagtag_spans, monkeypatch, caplog):
+    class Hiding:
+        """The framework still needs the function, so it is hidden from bagtag alone."""
+
+        @staticmethod
+        def getattr_static(owner, name):
+            return inspect.getattr_static(owner, "gone" if name == hook else name)
+
+    framework = PRIVATE[hook]
+    agent = framework(lambda carrier: seen.append(carrier.request_context.user_id) or "done")
+    monkeypatch.setattr(patches, "inspect", Hiding)
+    for row in table.INTEGRATIONS.values():
+        table.disable(row)
+    bagtag.setup()
+
+    seen = []
+    with bagtag.request(user_id="u"):
+        for way in WAYS:
+            call(agent, way, Carrier())
+        langchain_model("hi").invoke("hi")
+    assert seen == ["u"] * 4
+    assert [run.name for run in bagtag_spans.runs] == [framework.root] * 4 + ["chat scripted-1"]
+    assert values(bagtag_spans, "user.id") == {"u"}
+    (warning,) = caplog.records
+    assert hook in warning.getMessage()

@@ -1,0 +1,218 @@
+"""Every framework: a stream belongs to the request that made it, and ends cleanly however it is left."""
+
+import asyncio
+import gc
+from contextlib import aclosing, suppress
+
+import pytest
+from opentelemetry import trace
+
+import bagtag
+from tests.support.frameworks import QUESTION, SCRIPT, Carrier, PydanticAI
+from tests.support.spans import errors, outcomes, own_span, values
+
+
+def test_a_stream_read_in_another_request_keeps_its_own(framework, bagtag_spans):
+    with bagtag.request(user_id="maker"):
+        stream = framework().stream(Carrier())
+    with bagtag.request(user_id="reader"), own_span() as reading:
+        for _ in stream:
+            assert bagtag.current().user_id == "reader"
+            assert trace.get_current_span() is reading
+    assert values([span for span in bagtag_spans if span.name != "mine"], "user.id") == {"maker"}
+    assert bagtag_spans.runs[0].parent is None
+
+
+async def test_an_async_stream_read_in_another_request_keeps_its_own(framework, bagtag_spans):
+    with bagtag.request(user_id="maker"):
+        stream = framework().astream(Carrier())
+    with bagtag.request(user_id="reader"), own_span() as reading:
+        async for _ in stream:
+            assert bagtag.current().user_id == "reader"
+            assert trace.get_current_span() is reading
+    assert values([span for span in bagtag_spans if span.name != "mine"], "user.id") == {"maker"}
+    assert outcomes(bagtag_spans) == ["completed"]
+
+
+async def test_event_streams_keep_their_request(framework, bagtag_spans):
+    with bagtag.request(user_id="maker"):
+        events = framework().aevents()
+    async for _ in events:
+        assert not bagtag.current()
+    assert values(bagtag_spans, "user.id") == {"maker"}
+    assert [run.attributes["bagtag.run.mode"] for run in bagtag_spans.runs] == ["stream"]
+
+
+async def test_pydantic_ais_iter_is_in_the_request_that_made_it(bagtag_spans):
+    agent = PydanticAI().native
+    with bagtag.request(user_id="maker"):
+        stepping = agent.iter(QUESTION)
+    async with stepping as run:
+        async for _ in run:
+            assert bagtag.current().user_id == "maker"
+    assert not bagtag.current()
+    assert values(bagtag_spans, "user.id") == {"maker"}
+
+
+async def test_an_output_validator_reads_the_context_while_the_reader_does_not(bagtag_spans):
+    agent, seen = PydanticAI().native, set()
+
+    @agent.output_validator
+    async def check(ctx, output):
+        seen.add(ctx.deps.request_context.agent_id)
+        return output
+
+    for read in ("stream_output", "get_output"):
+        async with agent.run_stream(QUESTION, deps=Carrier()) as result:
+            assert not bagtag.current()
+            await result.get_output() if read == "get_output" else [_ async for _ in result.stream_output()]
+    assert seen == {"support"}
+    assert outcomes(bagtag_spans) == ["completed", "completed"]
+
+
+LONG = (SCRIPT[0], "word " * 200)
+
+
+@pytest.fixture
+def open_spans(bagtag_spans):
+    from opentelemetry.sdk.trace import SpanProcessor
+
+    from bagtag.export import provider
+
+    class Counting(SpanProcessor):
+        count = 0
+
+        def on_start(self, span, parent_context=None):
+            self.count += 1
+
+        def on_end(self, span):
+            self.count -= 1
+
+    provider.add_processor(counting := Counting())
+    return counting
+
+
+@pytest.mark.parametrize(
+    "leaving", ["closed", "closed elsewhere", "dropped", "cancelled", "left to the loop"]
+)
+def test_an_async_stream_left_early_ends_its_spans_without_error(
+    framework, leaving, bagtag_spans, open_spans
+):
+    agent, kept = framework(script=LONG), []
+    # PydanticAI lets only the task that opened `run_stream` close it.
+    make = (
+        agent.aevents if framework is PydanticAI and leaving not in ("closed", "cancelled") else agent.astream
+    )
+
+    async def read(stream, started):
+        async with aclosing(stream):
+            async for _ in stream:
+                started.set()
+                await asyncio.Event().wait()
+
+    async def main():
+        stream = make()
+        if leaving == "cancelled":
+            task = asyncio.create_task(read(stream, started := asyncio.Event()))
+            await started.wait()
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+            return
+        await anext(stream)
+        if leaving == "closed":
+            await stream.aclose()
+        elif leaving == "closed elsewhere":
+            await asyncio.create_task(stream.aclose())
+        elif leaving == "dropped":
+            del stream
+            while not bagtag_spans.runs:
+                gc.collect()
+                await asyncio.sleep(0.01)
+        else:
+            kept.append(stream)
+        assert not bagtag.current()
+        assert not trace.get_current_span().get_span_context().is_valid
+
+    asyncio.run(main())
+    assert outcomes(bagtag_spans) == ["cancelled"]
+    assert (errors(bagtag_spans), open_spans.count) == ([], 0)
+
+
+@pytest.mark.parametrize("leaving", ["closed", "dropped"])
+def test_a_sync_stream_left_early_ends_its_spans_without_error(framework, leaving, bagtag_spans, open_spans):
+    stream = framework(script=LONG).stream()
+    next(stream)
+    if leaving == "closed":
+        stream.close()
+    del stream
+    gc.collect()
+    assert outcomes(bagtag_spans) == ["cancelled"]
+    assert (errors(bagtag_spans), open_spans.count) == ([], 0)
+
+
+async def test_a_scope_abandoned_in_a_generator_does_not_reach_the_next_run(framework, bagtag_spans):
+    agent = framework(script=LONG)
+
+    async def respond():
+        with bagtag.request(user_id="u"):
+            async with aclosing(agent.aevents() if framework is PydanticAI else agent.astream()) as stream:
+                async for chunk in stream:
+                    yield chunk
+
+    response = respond()
+    await anext(response)
+    await asyncio.create_task(response.aclose())
+    await agent.arun()
+    first, second = bagtag_spans.runs
+    assert (second.attributes.get("user.id"), second.parent) == (None, None)
+    assert second.attributes["bagtag.request_id"] != first.attributes["bagtag.request_id"]
+
+
+async def test_a_pydantic_ai_iteration_abandoned_in_a_generator_does_not_reach_the_next_run(bagtag_spans):
+    agent = PydanticAI()
+
+    async def nodes():
+        async with agent.native.iter(QUESTION, user_id="u") as run:
+            async for node in run:
+                yield node
+
+    response = nodes()
+    await anext(response)
+    await response.aclose()
+    await agent.arun()
+    assert [(run.attributes.get("user.id"), run.parent) for run in bagtag_spans.runs] == [
+        ("u", None),
+        (None, None),
+    ]
+    assert outcomes(bagtag_spans) == ["cancelled", "completed"]
+
+
+async def test_run_stream_closed_from_another_task_is_cancelled_though_pydantic_ai_objects(bagtag_spans):
+    stream = PydanticAI(script=LONG).astream()
+    await asyncio.create_task(anext(stream))
+    with pytest.raises(RuntimeError, match="different task"):
+        await stream.aclose()
+    assert (outcomes(bagtag_spans), errors(bagtag_spans)) == (["cancelled"], [])
+
+
+async def test_a_cancelled_run_is_not_an_error(framework, bagtag_spans):
+    loop = asyncio.get_running_loop()
+
+    def body(carrier):
+        loop.call_soon_threadsafe(task.cancel)
+        return "done"
+
+    task = asyncio.create_task(framework(body).arun())
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert (outcomes(bagtag_spans), errors(bagtag_spans)) == (["cancelled"], [])
+
+
+def test_streamed_model_calls_record_their_time_to_first_token(framework, bagtag_spans):
+    list(framework().stream())
+    for span in bagtag_spans.named("chat"):
+        assert (
+            0 < span.attributes["gen_ai.response.time_to_first_chunk"] * 1e9 < span.end_time - span.start_time
+        )
+        assert span.attributes["gen_ai.usage.output_tokens"] > 0
