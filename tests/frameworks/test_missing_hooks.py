@@ -1,5 +1,6 @@
 """Private hooks will move. Losing one costs its own spans, and never the context or the run's span."""
 
+import importlib
 import inspect
 
 import pytest
@@ -22,6 +23,7 @@ PRIVATE = {
     "_achat_model_stream_v3": LangGraph,
     "_iter_v2_events": LangGraph,
     "_aiter_v2_events": LangGraph,
+    "_prepare_model": PydanticAI,
     "model_request": PydanticAI,
     "model_request_stream": PydanticAI,
     "_infer_name": PydanticAI,
@@ -30,7 +32,7 @@ PRIVATE = {
 
 
 def test_the_list_has_every_private_hook(bagtag_spans):
-    LangGraph(), PydanticAI()
+    LangGraph(), PydanticAI(), importlib.import_module("pydantic_ai.direct")
     hooks = [
         hook for name in ("pydantic_ai", "langchain", "langgraph") for hook in table.enabled[name].active
     ]
@@ -47,6 +49,7 @@ def test_the_context_and_the_runs_span_survive(hook, bagtag_spans, monkeypatch, 
         def getattr_static(owner, name):
             return inspect.getattr_static(owner, "gone" if name == hook else name)
 
+    importlib.import_module("pydantic_ai.direct")
     framework = PRIVATE[hook]
     agent = framework(lambda carrier: seen.append(carrier.request_context.user_id) or "done")
     monkeypatch.setattr(patches, "inspect", Hiding)

@@ -192,6 +192,11 @@ def _first_step(stream: AsyncGenerator[T, Any]) -> Awaitable[T]:
         sys.set_asyncgen_hooks(*hooks)
 
 
+def is_isolated(stream: Any) -> bool:
+    code = getattr(stream, "gi_code", None) or getattr(stream, "ag_code", None)
+    return code is isolate.__code__ or code is aisolate.__code__
+
+
 def keep_in(snapshot: Snapshot, stream: Any) -> Any:
     """Isolate `stream` if it is a generator of either kind. Anything else is returned as it is."""
     if isinstance(stream, types.GeneratorType):

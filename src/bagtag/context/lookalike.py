@@ -8,7 +8,7 @@ too, but their bound methods can be neither pickled, copied nor pushed on an `Ex
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import update_wrapper
-from types import CodeType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 
@@ -40,11 +40,17 @@ class _Lookalike:
         self.__dict__.update(
             __wrapped__=wrapper.__wrapped__,
             __code__=code,
+            __closure__=None,
             __defaults__=None,
             __kwdefaults__=None,
             __annotations__=wrapper.__annotations__,
             __globals__=getattr(wrapper.__wrapped__, "__globals__", {}),
         )
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`mock`'s autospec and pydantic's models know a method by `isinstance`."""
+        return FunctionType
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

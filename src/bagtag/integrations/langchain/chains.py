@@ -4,7 +4,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from bagtag.context.isolation import keep_in
+from bagtag.context.isolation import is_isolated, keep_in
 from bagtag.context.scope import Snapshot, active
 from bagtag.integrations.langchain import calls
 from bagtag.integrations.patches import Patches
@@ -69,7 +69,14 @@ def _begin(streaming: bool, chain: Any, args: Args, kwargs: Kwargs) -> Step | No
 
 
 def _traced_stream(traced: Wrapper) -> Wrapper:
-    return lambda *call: (traced if current_run() is None else _remember)(*call)
+    def wrapper(wrapped: Any, chain: Any, args: Args, kwargs: Kwargs) -> Any:
+        if current_run() is not None:
+            return _remember(wrapped, chain, args, kwargs)
+        # Not all are generators: some refuse the call at once, or pass it to another hooked method.
+        stream = wrapped(*args, **kwargs)
+        return stream if is_isolated(stream) else traced(lambda *_, **__: stream, chain, args, kwargs)
+
+    return wrapper
 
 
 def _remember(wrapped: Any, runnable: Any, args: Args, kwargs: Kwargs) -> Any:

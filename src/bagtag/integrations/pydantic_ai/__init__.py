@@ -1,10 +1,11 @@
 """PydanticAI."""
 
 from bagtag.integrations.patches import Patches
-from bagtag.integrations.pydantic_ai import runs, steps, streams
+from bagtag.integrations.pydantic_ai import direct, runs, steps, streams
 
 
 def install(patches: Patches) -> None:
     runs.install(patches)
     streams.install(patches)
     steps.install(patches)
+    patches.after_import("pydantic_ai.direct", lambda: direct.install(patches))

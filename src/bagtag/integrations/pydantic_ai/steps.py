@@ -46,18 +46,19 @@ def _describe_result(result: Any) -> Attributes:
 def _begin_model(_: None, args: Args, kwargs: Kwargs) -> Step | None:
     if _recording() is None:
         return None
-    model = argument(args, kwargs, 0, "model")
-    described = genai.model(model.model_name, model.system)
-    if content.enabled:
-        described[1][names.INPUT_MESSAGES] = content.encode_messages(
-            _prompt(kwargs["request_context"].messages)
-        )
-    step = Step(*described)
-    step.describe = _describe_response
+    step = Step(*describe_request(argument(args, kwargs, 0, "model"), kwargs["request_context"].messages))
+    step.describe = describe_response
     return step
 
 
-def _describe_response(response: Any, first_chunk: float | None = None) -> Attributes:
+def describe_request(model: Any, messages: list[Any]) -> genai.Described:
+    described = genai.model(model.model_name, model.system)
+    if content.enabled:
+        described[1][names.INPUT_MESSAGES] = content.encode_messages(_prompt(messages))
+    return described
+
+
+def describe_response(response: Any, first_chunk: float | None = None) -> Attributes:
     if response is None:
         return {}
     usage = response.usage
@@ -89,7 +90,7 @@ class _ModelStream:
             self._end(error)
             raise
         if step is not None:
-            step.describe = lambda _: _describe_response(stream.get(), stream.time_to_first_chunk(started))
+            step.describe = lambda _: describe_response(stream.get(), stream.time_to_first_chunk(started))
         return stream
 
     async def __aexit__(

@@ -32,16 +32,18 @@ def install(patches: Patches) -> None:
 
 def _run_stream(wrapped: Any, agent: Any, args: Args, kwargs: Kwargs) -> Any:
     infer_name(agent, kwargs, sys._getframe())
-    return _RunStream(wrapped(*args, **kwargs))
+    return Isolated(wrapped(*args, **kwargs), Snapshot(FRAMEWORK))
 
 
-class _RunStream:
-    def __init__(self, native: Any) -> None:
-        self._native = native
-        self._made_in = Snapshot(FRAMEWORK)
+class Isolated:
+    """Enters and leaves `native` in the request that made it. The block's body stays in its own."""
+
+    def __init__(self, native: Any, made_in: Snapshot) -> None:
+        self._native, self._made_in = native, made_in
 
     async def __aenter__(self) -> Any:
         self._room = room = Room(self._made_in)
+        self._around = room.run(current_run)
         try:
             result = await room.wait(self._native.__aenter__())
         except BaseException:
@@ -55,11 +57,11 @@ class _RunStream:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> Any:
-        room, native = self._room, self._native
+        room, native, around = self._room, self._native, self._around
         self._result.__dict__.pop("_bagtag", None)
         self.__dict__.clear()
         room.sync()
-        if kind is GeneratorExit and (run := room.run(current_run)) is not None:
+        if kind is GeneratorExit and (run := room.run(current_run)) and run is not around:
             run.error = run.error or error
         try:
             return await room.wait(native.__aexit__(kind, error, traceback))
