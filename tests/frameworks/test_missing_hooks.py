@@ -36,7 +36,7 @@ def test_the_list_has_every_private_hook(bagtag_spans):
     hooks = [
         hook for name in ("pydantic_ai", "langchain", "langgraph") for hook in table.enabled[name].active
     ]
-    private = {hook.replace(":", ".").rpartition(".")[2] for hook in hooks if "._" in hook}
+    private = {hook.replace(":", ".").rpartition(".")[2] for hook in hooks if "._" in hook or ":_" in hook}
     assert private == PRIVATE.keys() - {"_infer_name", "_get_deps"}
 
 
