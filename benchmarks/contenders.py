@@ -83,6 +83,10 @@ def ours_sending(variables, content=False):
     return Tracing(_request, bagtag.flush)
 
 
+def otlp_variables(url):
+    return {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+
+
 def _with_baggage():
     from opentelemetry.processor.baggage import ALLOW_ALL_BAGGAGE_KEYS, BaggageSpanProcessor
 

@@ -37,7 +37,6 @@ class Comparison(NamedTuple):
     ratios: dict[str, Estimate]
     spans: dict[str, float]
     bytes: dict[str, float]
-    peers: list[str]
     cheapest: str
 
 
@@ -94,7 +93,7 @@ def compare(name, content, seconds):
             recorded[label] = decode(processes[label].warm_up() or received)
 
         peers = _peers(name, url)
-        variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+        variables = contenders.otlp_variables(url)
         tracers = {OURS: contenders.ours, SENDING: partial(contenders.ours_sending, variables), **peers}
         for label, contender in tracers.items():
             enter(label, partial(contender, content=content))
@@ -114,9 +113,7 @@ def compare(name, content, seconds):
     cheapest = min(rivals, key=added.get)
     ratios = {label: estimate(each, extra[cheapest], of=truediv) for label, each in extra.items()}
     sizes = {label: each.bytes / workload.runs for label, each in recorded.items()}
-    return Comparison(
-        name, content, len(untraced), estimate(untraced), added, ratios, spans, sizes, list(peers), cheapest
-    )
+    return Comparison(name, content, len(untraced), estimate(untraced), added, ratios, spans, sizes, cheapest)
 
 
 def _title(result):

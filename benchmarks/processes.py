@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import threading
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
@@ -19,11 +20,11 @@ _SETTINGS = ("OTEL_", "BAGTAG_", "LANGFUSE_", "LANGSMITH_", "LANGCHAIN_", "TRACE
 
 # Forks of one server start at once and share a memory layout, which alone can move a time by a few percent.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["benchmarks.processes", "benchmarks.workloads"])
 
 
 def isolate():
-    """Drop the settings that would send spans to a real back end, or change what is recorded."""
+    """Call it first. It drops settings that would send spans to a real back end, or change what they hold."""
+    _forks.set_forkserver_preload(["benchmarks.processes", "benchmarks.workloads"])
     for name in [name for name in os.environ if name.upper().startswith(_SETTINGS)]:
         del os.environ[name]
     os.environ.update(
@@ -71,7 +72,7 @@ class Runner:
 
     def warm_up(self):
         """Returns the payloads of one round."""
-        self.run(min(self._workload.runs, 10) * 2)
+        self.run(min(self._workload.runs, 4) * 4)
         gc.collect()
         gc.freeze()
         return self.run(self._workload.runs)
@@ -86,10 +87,23 @@ class Runner:
         return (process_time() - start) / self._workload.runs * 1e3
 
 
+def _keep_to_one_core():
+    """Cores differ in speed from moment to moment, so all contenders use the same one."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def apart(function, *args):
+    """The result of `function`, called in a process of its own."""
+    with ProcessPoolExecutor(1, _forks, _keep_to_one_core) as pool:
+        return pool.submit(function, *args).result()
+
+
 def _serve(pipe, contender, workload):
     # A long history takes OpenInference past the SDK's attribute limit. It is not charged for the warnings.
     logging.getLogger("opentelemetry.attributes").setLevel(logging.ERROR)
     try:
+        _keep_to_one_core()
         runner = Runner(contender(), workload)
         while True:
             pipe.send(getattr(runner, pipe.recv())())

@@ -2,27 +2,36 @@
 
 import cProfile
 import pstats
+from collections import defaultdict
 from pathlib import Path
+from statistics import median
 
 import bagtag
 from benchmarks import contenders
 from benchmarks.processes import Runner
 
-_OURS = str(Path(bagtag.__file__).parent)
+_OURS = f"{Path(bagtag.__file__).parent}/"
+_ROUNDS = 41
 
 
-def profile(workload, content):
-    """Print the calls per run of bagtag, the SDK and the encoder. Other threads are not seen."""
-    runner, runs = Runner(contenders.ours(content), workload), workload.runs
+def profile(workload, content, sampled):
+    """Print the median round's time in bagtag, the SDK and the encoder. Other threads are not seen."""
+    runner, samples = Runner(contenders.ours(content, sampled), workload), defaultdict(list)
     runner.warm_up()
-    with cProfile.Profile() as profiler:
-        for _ in range(30):
-            runner.run(runs)
+    for _ in range(_ROUNDS):
+        with cProfile.Profile() as profiler:
+            runner.run(workload.runs)
+        for (file, line, name), (_, calls, own, total, _) in pstats.Stats(profiler).stats.items():
+            if file.startswith(_OURS) or "opentelemetry" in file or "wrapt" in file:
+                where = file.removeprefix(_OURS).rpartition("site-packages/")[2]
+                samples[f"{where}:{line} {name}"].append((own * 1e6, total * 1e6, calls))
     rows = [
-        (own, total, calls, f"{file.rpartition('site-packages/')[2].removeprefix(_OURS + '/')}:{line} {name}")
-        for (file, line, name), (_, calls, own, total, _) in pstats.Stats(profiler).stats.items()
-        if file.startswith(_OURS) or "opentelemetry" in file or "wrapt" in file
+        (*(median(column) / workload.runs for column in zip(*each, strict=True)), where)
+        for where, each in samples.items()
+        if len(each) > _ROUNDS / 2 and not where.startswith("cli/demo/")
+    ]
+    lines = [
+        f"{own:8.1f}{total:14.1f}{calls:8.1f}  {where}" for own, total, calls, where in sorted(rows)[::-1]
     ]
     print(f"{'own µs':>8}{'with callees':>14}{'calls':>8}  per run, slowed by the profiler")
-    for own, total, calls, where in sorted(rows, reverse=True)[:70]:
-        print(f"{own / 30 / runs * 1e6:8.1f}{total / 30 / runs * 1e6:14.1f}{calls / 30 / runs:8.1f}  {where}")
+    print("\n".join(lines[:60]))

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+CHART = PAGE.with_suffix(".svg")
 PACKAGES = (
     "bagtag",
     "opentelemetry-sdk",
@@ -38,7 +39,10 @@ def conditions():
     )
 
 
-def replace(page, name, text):
-    """`page` with `text` between the markers of the section `name`."""
-    start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-    return f"{page[: page.index(start)]}{start}\n\n{text}\n\n{page[page.index(end) :]}"
+def write(texts, path=PAGE):
+    """Put each text between the markers that have its name."""
+    page = path.read_text("utf-8")
+    for name, text in texts.items():
+        start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+        page = f"{page[: page.index(start)]}{start}\n\n{text}\n\n{page[page.index(end) :]}"
+    path.write_text(page, "utf-8")

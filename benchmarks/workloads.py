@@ -30,8 +30,8 @@ class Workload(NamedTuple):
     title: str
     build: Callable[[int], Callable[[Any], Any]]
     size: int = 0
-    runs: int = 10
-    """In one round."""
+    runs: int = 4
+    """In one round. A machine's speed drifts, so short rounds pair better."""
     together: bool = False
     """Whether the runs of a round are concurrent."""
 
@@ -132,8 +132,8 @@ def pydantic_stream(tokens):
 WORKLOADS = {
     "agent": Workload("Agent: 2 model calls, 1 tool", agent),
     "async": Workload("The same, async", async_agent),
-    "history": Workload("The same, 100 messages", agent, 100, runs=8),
+    "history": Workload("The same, 100 messages", agent, 100),
     "graph": Workload("10-node graph", graph, 10),
-    "stream": Workload("500-token async stream", graph_stream, 500, runs=2),
+    "stream": Workload("500-token async stream", graph_stream, 500, runs=1),
     "pydantic-ai": Workload("PydanticAI: 2 model calls, 1 tool", pydantic_run),
 }
