@@ -1,0 +1,56 @@
+"""An application, and its own tests, behave the same with bagtag on as with it off."""
+
+from unittest import mock
+
+import pydantic
+import pytest
+from langchain_core.runnables import RunnableGenerator, RunnableLambda
+
+import bagtag
+
+pytestmark = pytest.mark.usefixtures("bagtag_spans")
+
+
+async def test_a_hooked_async_method_can_be_mocked_with_autospec():
+    chain = RunnableLambda(str.upper)
+    with mock.patch.object(
+        RunnableLambda, "ainvoke", autospec=True, side_effect=RunnableLambda.ainvoke
+    ) as spy:
+        assert await chain.ainvoke("a") == "A"
+    spy.assert_awaited_once_with(chain, "a")
+
+
+async def test_a_pydantic_model_can_have_a_decorated_async_method():
+    class Service(pydantic.BaseModel):
+        @bagtag.request(user_id="u-123")
+        async def who(self):
+            return bagtag.current().user_id
+
+    assert await Service().who() == "u-123"
+
+
+def test_a_chain_that_cannot_stream_refuses_at_the_call():
+    async def only_async(chunks):
+        yield "a"
+
+    def only_sync(chunks):
+        yield "a"
+
+    with pytest.raises(NotImplementedError):
+        RunnableGenerator(only_async).stream("a")
+    with pytest.raises(NotImplementedError):
+        RunnableGenerator(only_sync).astream("a")
+
+
+async def test_a_stream_that_one_method_passes_to_another_is_one_run(bagtag_spans):
+    def who(chunks):
+        yield bagtag.current().user_id
+
+    async def awho(chunks):
+        yield bagtag.current().user_id
+
+    chain = RunnableGenerator(who, awho)
+    with bagtag.request(user_id="u-123"):
+        stream, astream = chain.stream("a"), chain.astream("a")
+    assert [*stream, *[chunk async for chunk in astream]] == ["u-123", "u-123"]
+    assert bagtag_spans.tree() == "invoke_workflow who\n" * 2
