@@ -6,9 +6,10 @@ finds the traces, and `/api/v3`, which speaks OTLP, fetches them.
 
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import median_high
 from typing import Any, NamedTuple
 
@@ -47,6 +48,8 @@ class JaegerReader:
             denied="it wants a login; give one as http://user:password@host",
         )
         self._traces: dict[str, list[Span]] = {}
+        # A search names one service, so each is asked separately.
+        self._pool = ThreadPoolExecutor(8)
 
     @property
     def where(self) -> str:
@@ -70,6 +73,7 @@ class JaegerReader:
                     yield str(hit.attributes[names.REQUEST_ID])
 
     def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
         self._remote.close()
 
     @cached_property
@@ -94,7 +98,7 @@ class JaegerReader:
             if read >= MAX_TRACES:
                 return self._remote.gave_up(read, "traces")
             first, last, limit = stretches.pop()
-            pages = [self._page(service, tags, first, last, limit) for service in self._services]
+            pages = list(self._pool.map(partial(self._page, tags, first, last, limit), self._services))
             hits = [hit for page in pages for trace in page for hit in trace if first <= hit.start <= last]
             if all(len(page) < limit for page in pages):
                 read += len({hit.trace_id for hit in hits})
@@ -108,7 +112,7 @@ class JaegerReader:
                 raise BackendError(f"{self._remote.name} has too many traces that began at one moment")
 
     def _page(
-        self, service: str, tags: dict[str, str], first: int, last: int, limit: int
+        self, tags: dict[str, str], first: int, last: int, limit: int, service: str
     ) -> list[list[_Hit]]:
         query = {"service": service, "tags": json.dumps(tags), "start": first, "end": last, "limit": limit}
         reply = self._get("api/traces", query | {"raw": "true"})

@@ -18,6 +18,7 @@ WINDOW = timedelta(days=90)
 _ATTEMPTS = 3
 _BRIEF_WAIT_SECONDS = 3
 _LONGEST_WAIT_SECONDS = 60
+_WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 _log = logging.getLogger("bagtag")
 
@@ -95,9 +96,10 @@ class Remote(httpx.Client):
     @contextmanager
     def reading(self, *also: type[Exception]) -> Iterator[None]:
         """A block that takes replies apart, in which one of the wrong shape is the back end's fault."""
+        faults: tuple[type[Exception], ...] = (*_WRONG_SHAPE, *also)
         try:
             yield
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, *also) as error:
+        except faults as error:
             raise BackendError(
                 f"{self.name} sent a reply that makes no sense; {self._check_address}"
             ) from error
