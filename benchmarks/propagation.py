@@ -12,10 +12,11 @@ from time import perf_counter
 from opentelemetry.sdk.trace import TracerProvider
 
 import bagtag
+from bagtag.context.scope import active_state
 from bagtag.integrations import table
 from bagtag.propagation import trust
 
-ROUNDS, CALLS = 60, 100
+ROUNDS, CALLS = 1000, 5  # Short rounds, so that some fit between two interruptions.
 WHO = {
     "user_id": "u-123",
     "session_id": "s-456",
@@ -106,10 +107,17 @@ def wsgi_request(trusted: bool = False) -> float:
 
 
 def _added_to_call(name: str, call: Callable[[], object]) -> float:
+    """For a request's first call. Its later ones find the header ready."""
+
+    def first_call() -> None:
+        state.wire = None
+        call()
+
     with bagtag.request(**WHO), tracer.start_as_current_span("caller"):
-        without = _best(call)
+        state = active_state()
+        without = _best(first_call)
         with _hooked(name):
-            return _best(call) - without
+            return _best(first_call) - without
 
 
 def _url(trusted: bool) -> str:

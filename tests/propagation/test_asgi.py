@@ -271,7 +271,9 @@ def test_identify_adds_to_the_same_user_and_reaches_out_of_a_nested_request(span
     def route():
         with bagtag.request(tags="inner"):
             bagtag.identify(user_id="u-1", tags="second")
-            inner = bagtag.identify(thread_id=7)
+            with bagtag.request(request_id="r-2"):
+                assert bagtag.identify(thread_id=7).request_id == "r-2"
+            inner = bagtag.current()
         return [inner.tags, inner.thread_id, seen()]
 
     client = TestClient(RequestContextMiddleware(app, trust=True))

@@ -195,3 +195,17 @@ def test_shutdown_takes_the_hooks_off(spans, echo):
     bagtag.shutdown()
     with bagtag.request(**WHO):
         assert "baggage" not in requests.get(echo.by_name).json()
+
+
+def test_extracting_nothing_under_a_span_still_gives_an_empty_context(bagtag_spans):
+    with bagtag.request(**WHO), trace.get_tracer("test").start_as_current_span("parent"):
+        assert not propagate.extract({})
+
+
+def test_each_call_has_the_baggage_of_its_moment(spans):
+    with bagtag.request(request_id="r-1"):
+        first = bagtag.inject()
+        token = otel.attach(baggage.set_baggage("theirs", "1"))
+        assert bagtag.inject() == {"baggage": "bagtag.request_id=r-1,theirs=1"}
+        otel.detach(token)
+        assert bagtag.inject() == first == {"baggage": "bagtag.request_id=r-1"}

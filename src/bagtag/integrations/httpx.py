@@ -59,5 +59,5 @@ class _Telling:
 
 def _keep_body(request: Any, sent: Any) -> None:
     """A transport that reads a streamed body leaves it on the request."""
-    if sent is not request:
+    if sent.stream is not request.stream:
         vars(request).update(vars(sent), headers=request.headers)

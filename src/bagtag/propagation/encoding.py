@@ -30,7 +30,6 @@ _STAYS_HOME = Mark.INFERRED | Mark.USER_FROM_FOUNDRY
 
 _TOKEN_PUNCTUATION = "!#$%&'*+^`|"
 _is_token = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
-_needs_no_quoting = re.compile(r"[\w.~-]*", re.ASCII).fullmatch
 _QUOTED = [quote(bytes([byte]), "") for byte in range(256)]  # Several times quicker than `quote`.
 _is_not_json = re.compile(r'(?![\s\d"\[{-]|(?:true|false|null)\s*\Z).*\S', re.DOTALL).fullmatch
 
@@ -106,9 +105,7 @@ def _quote(value: object) -> str:
     text = str(value)
     if len(text) > MAX_MEMBER_BYTES:
         return text  # It will be left out, however it is spelled.
-    if _needs_no_quoting(text):
-        return text
-    return text.encode(errors="replace").decode("latin-1").translate(_QUOTED)
+    return (text if text.isascii() else text.encode(errors="replace").decode("latin-1")).translate(_QUOTED)
 
 
 def _first_tags(written: object, size: int) -> str:

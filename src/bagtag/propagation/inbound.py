@@ -1,7 +1,7 @@
 """A request from outside the process: what is believed of its headers, and `identify()`."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -22,7 +22,7 @@ from bagtag.context.model import (
     new_id,
     now,
 )
-from bagtag.context.scope import BAGGAGE_KEY, OTEL, SPAN_KEY, Scope, State, active_state
+from bagtag.context.scope import BAGGAGE_KEY, OTEL, SPAN_KEY, Scope, State, active, active_state
 from bagtag.context.values import usable_id
 from bagtag.guard import logger, warn_once
 from bagtag.propagation import encoding, trust
@@ -195,10 +195,21 @@ def identify(**fields: Any) -> RequestContext:
             "Starlette, add RequestContextMiddleware to another app, or use bagtag.request()"
         )
         return EMPTY if state is None else state.context
+    before = request.context.user_id
     request.identify(given)
-    if state is not request:
-        own = state.context
-        ids = {**given.__dict__, "request_id": own.request_id, "parent_id": own.parent_id, "created_at": None}
-        marks = marks_of(request.context) & Mark.USER_FROM_FOUNDRY if given.user_id else 0
-        state.update(merge(assemble(ids, marks), own, request.context))
+    marks = marks_of(request.context) & Mark.USER_FROM_FOUNDRY if given.user_id else 0
+    for nested in _nested_in(request):
+        own = nested.context
+        if nested is state or own.user_id == before:  # Any other acts for someone else on purpose.
+            ids = {"request_id": own.request_id, "parent_id": own.parent_id, "created_at": own.created_at}
+            nested.update(merge(assemble(given.__dict__ | ids, marks), own, request.context))
     return state.context
+
+
+def _nested_in(request: Inbound) -> Iterator[State]:
+    """The requests and runs that are open here, within `request`."""
+    scope = active()
+    while scope is not None:
+        if scope.state is not None and scope.state.root is request:
+            yield scope.state
+        scope = scope.outer

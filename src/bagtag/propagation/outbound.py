@@ -5,7 +5,7 @@ from typing import Any
 
 from bagtag import names
 from bagtag.context import scope
-from bagtag.context.model import CALL_ID_HEADER
+from bagtag.context.model import CALL_ID_HEADER, EMPTY
 from bagtag.context.scope import OTEL, State
 from bagtag.guard import Guard
 from bagtag.propagation import encoding, trust
@@ -45,10 +45,15 @@ def copy_of(request: Any) -> Any:
 
 def whole_baggage(state: State | None, existing: object) -> str:
     """The header with the whole context, and other people's members from `existing` and ordinary baggage."""
-    members = {} if state is None else encoding.members_of(state.context)
-    if existing:
-        members |= believed(still_valid(existing, members.get(names.REQUEST_ID)), state)
-    return encoding.write(members | encoding.foreign(encoding.baggage_in(OTEL.get())))
+    context = EMPTY if state is None else state.context
+    theirs = believed(still_valid(existing, context.request_id), state) if existing else {}
+    theirs |= encoding.foreign(encoding.baggage_in(OTEL.get()))
+    if state is not None and (last := state.wire) and last[0] is context and last[1] == theirs:
+        return str(last[2])
+    header = encoding.write(encoding.members_of(context) | theirs)
+    if state is not None:
+        state.wire = context, theirs, header
+    return header
 
 
 def still_valid(header: object, request_id: object) -> dict[str, str]:

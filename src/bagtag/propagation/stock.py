@@ -7,6 +7,7 @@ that to every host, over whatever the header held.
 from collections.abc import Mapping
 from typing import Any
 
+from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.propagators.textmap import default_getter, default_setter
 
@@ -24,6 +25,8 @@ _guard = Guard("filtering baggage")
 def extract(stock: Any, carrier: Any, context: Context | None = None, getter: Any = default_getter) -> Any:
     headers = getter.get(carrier, "baggage")
     result = OTEL.get() if context is None else context
+    if not headers and not result and trace.get_current_span().is_recording():
+        return result  # Instrumentors take an empty context to mean that the current span is the parent.
     with _guard:
         members = encoding.parse(",".join(map(text_of, headers or ())))
         block = active()
