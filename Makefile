@@ -17,6 +17,9 @@ bench: .venv-bench/ready
 .venv-bench/ready: GROUPS = --group bench
 
 .venv/ready .venv-demo/ready .venv-bench/ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "bagtag needs Python 3.11 or later, and $(PYTHON) is $$($(PYTHON) -V 2>&1 | grep '^Python' || echo missing)."; \
+		echo "Name another one: make $(or $(MAKECMDGOALS),demo) PYTHON=python3.13"; exit 1; } >&2
 	@echo "Setting up $(@D) ..."
 	@$(PYTHON) -m venv $(@D)
 	@$(@D)/bin/python -m pip install --quiet --upgrade "pip>=25.1"
