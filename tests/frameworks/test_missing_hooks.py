@@ -19,7 +19,6 @@ PRIVATE = {
     "_put_checkpoint_after_previous": LangGraph,
     "_generate_with_cache": LangGraph,
     "_agenerate_with_cache": LangGraph,
-    "_chat_model_stream_v3": LangGraph,
     "_achat_model_stream_v3": LangGraph,
     "_iter_v2_events": LangGraph,
     "_aiter_v2_events": LangGraph,

@@ -182,7 +182,7 @@ class Agent:
         run, watch.run = watch.run, None
         ran = current() if run is None else run.context
         context = assemble(ran.__dict__, marks_of(ran) & ~Mark.FROM_RUN, locker_of(ran))
-        trace_id = 0 if run is None else run.span.get_span_context().trace_id
+        trace_id = 0 if run is None else run.trace_id
         paused = (
             Paused(call.thread, context, outcome.pause, call.carrier, call.options)
             if outcome.interrupts

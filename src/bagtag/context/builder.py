@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 from uuid import UUID
 
-from bagtag.context.model import RequestContext
+from bagtag.context.model import RequestContext, from_keywords
 from bagtag.context.values import clean_tags
 
 Id = str | int | UUID | None
@@ -56,7 +56,7 @@ class RequestContextBuilder:
 
     def build(self) -> RequestContext:
         """Raises a `ValueError` that names the field if a value is invalid."""
-        return RequestContext(**self._fields)
+        return from_keywords(self._fields)
 
     def _with(self, **fields: Any) -> Self:
         self._fields.update(fields)

@@ -1,10 +1,11 @@
 """The rules that make one context out of several."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from bagtag.context.model import (
+    EMPTY,
     UNSET,
-    Locker,
     Mark,
     RequestContext,
     assemble,
@@ -36,32 +37,17 @@ def merge(
     `paused` is the paused run's context if this run may inherit it, and `paused_id` its request id
     either way. `known` is what the framework knows, and is passed for runs only.
     """
-    fields = UNSET.copy()
-    marks = 0
-    tenant: str | None = None
-    locker: Locker | None = None
-    for source in (given, enclosing, paused):
-        if source is None:
+    first, *others = [source for source in (given, enclosing, paused) if source is not None] or [EMPTY]
+    fields, marks = first.__dict__.copy(), marks_of(first) & ~Mark.FROM_RUN
+    locker = locker_of(first) if fields["request_id"] and first is not paused else None
+    tenant = tenant_of(first) if others else None
+    for source in others:
+        their_tenant = tenant_of(source)
+        if _differ(fields["user_id"], source.user_id) or _differ(tenant, their_tenant):
             continue
-        theirs, their_tenant = source.__dict__, tenant_of(source)
-        if _differ(fields["user_id"], theirs["user_id"]) or _differ(tenant, their_tenant):
-            continue
-        if tenant is None:
-            tenant = their_tenant
-        their_marks = marks_of(source)
-        for name, mark in _FIRST_WINS:
-            if theirs[name] is not None and (
-                # What the user set outranks what a run inferred, wherever each of them stands.
-                fields[name] is None or marks & ~their_marks & mark & Mark.INFERRED
-            ):
-                fields[name] = theirs[name]
-                marks = marks & ~mark | their_marks & mark
-        if tags := theirs["tags"]:
-            fields["tags"] = tuple(dict.fromkeys(tags + fields["tags"])) if fields["tags"] else tags
-        if metadata := theirs["metadata"]:
-            fields["metadata"] = Metadata(metadata | fields["metadata"]) if fields["metadata"] else metadata
-        if theirs["request_id"] is not None and theirs["request_id"] == fields["request_id"]:
-            fields["parent_id"] = fields["parent_id"] or theirs["parent_id"]
+        marks, tenant = _borrow(fields, marks, source), their_tenant if tenant is None else tenant
+        if source.request_id is not None and source.request_id == fields["request_id"]:
+            fields["parent_id"] = fields["parent_id"] or source.parent_id
             if source is not paused:
                 locker = locker_of(source)
 
@@ -71,11 +57,26 @@ def merge(
     fields["created_at"] = fields["created_at"] or now()
     if given is not None and given.parent_id and not marks_of(given) & Mark.FROM_RUN:
         fields["parent_id"] = given.parent_id
-    elif _differ(request_id, paused_id):
+    elif paused_id not in (None, request_id):
         fields["parent_id"] = paused_id
-    elif enclosing is not None and _differ(request_id, enclosing.request_id):
+    elif enclosing is not None and enclosing.request_id not in (None, request_id):
         fields["parent_id"] = fields["parent_id"] or enclosing.request_id
     return assemble(fields, marks, locker)
+
+
+def _borrow(fields: dict[str, Any], marks: int, source: RequestContext) -> int:
+    """Fill in what `fields` lacks from a source of lower rank. Returns the new marks."""
+    theirs, their_marks = source.__dict__, marks_of(source)
+    for name, mark in _FIRST_WINS:
+        # What the user set outranks what a run inferred, wherever each of them stands.
+        if theirs[name] is not None and (fields[name] is None or marks & ~their_marks & mark & Mark.INFERRED):
+            fields[name] = theirs[name]
+            marks = marks & ~mark | their_marks & mark
+    if tags := theirs["tags"]:
+        fields["tags"] = tuple(dict.fromkeys(tags + fields["tags"])) if fields["tags"] else tags
+    if metadata := theirs["metadata"]:
+        fields["metadata"] = Metadata(metadata | fields["metadata"]) if fields["metadata"] else metadata
+    return marks
 
 
 def _differ(ours: str | None, theirs: str | None) -> bool:

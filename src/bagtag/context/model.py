@@ -119,19 +119,7 @@ class RequestContext(BaseModel):
             call_id: object = None,
         ) -> None: ...
 
-    @field_validator(
-        *(
-            "request_id",
-            "agent_id",
-            "thread_id",
-            "framework",
-            "user_id",
-            "session_id",
-            "parent_id",
-            "call_id",
-        ),
-        mode="before",
-    )
+    @field_validator(*values.ID_FIELDS, mode="before")
     @staticmethod
     def _clean_id(value: object) -> str | None:
         return values.clean_id(value)
@@ -197,16 +185,28 @@ UNSET: dict[str, Any] = dict.fromkeys(RequestContext.model_fields) | {
     "metadata": values.NO_METADATA,
 }
 """Every field, with no value."""
+_ALL_FIELDS = set(UNSET)
 
 
 def assemble(fields: dict[str, Any], marks: int = 0, locker: Locker | None = None) -> RequestContext:
     """A context from all of its fields, which are already clean. Several times cheaper than validation."""
     context = object.__new__(RequestContext)
     _set(context, "__dict__", fields)
-    _set(context, "__pydantic_fields_set__", set(fields))
+    _set(context, "__pydantic_fields_set__", _ALL_FIELDS)
     _set(context, "__pydantic_extra__", None)
     _set(context, "__pydantic_private__", {"_marks": marks, "_locker": locker or Locker()})
     return context
+
+
+def from_keywords(given: dict[str, Any]) -> RequestContext:
+    """`RequestContext(**given)`, at a third of the cost. pydantic is left to say what is wrong."""
+    fields = {**UNSET, "created_at": now()}
+    try:
+        for name, value in given.items():
+            fields[name] = values.CLEANERS[name](value)
+    except (KeyError, ValueError):
+        return RequestContext(**given)
+    return assemble(fields)
 
 
 def restore(fields: Mapping[str, Any], marks: int = 0) -> RequestContext:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from bagtag.context.isolation import keep_in
 from bagtag.context.lookalike import lookalike
 from bagtag.context.merge import merge
-from bagtag.context.model import UNSET, RequestContext, assemble, locker_of
+from bagtag.context.model import UNSET, RequestContext, assemble, from_keywords, locker_of
 from bagtag.context.scope import Scope, Snapshot, State, surroundings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,12 +20,12 @@ def open_scope(given: RequestContext | None) -> Scope:
     outer, base, adopted = surroundings(new_request=True)
     if given is not None and (arrive := locker_of(given).arrive):
         base = arrive(base)
-    state = State(merge(given, outer.context if outer else from_baggage(adopted)), outer)
+    state = State(merge(given, outer.context if outer else from_baggage(adopted) if adopted else None), outer)
     return Scope(state, state.into(base))
 
 
-def from_baggage(request_id: str | None) -> RequestContext | None:
-    return assemble({**UNSET, "request_id": request_id}) if request_id else None
+def from_baggage(request_id: str) -> RequestContext:
+    return assemble({**UNSET, "request_id": request_id})
 
 
 class Request:
@@ -42,13 +42,14 @@ class Request:
             raise RuntimeError("This request() is already open; call bagtag.request() for each block")
         self._scope = scope = open_scope(self._given)
         scope.__enter__()
-        return cast(State, scope.state).context
+        return scope.state.context  # type: ignore[union-attr]
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        scope, self._scope = cast(Scope, self._scope), None
-        scope.__exit__(kind, error, traceback)
+        scope, self._scope = self._scope, None
+        if scope is not None:
+            scope.__exit__(kind, error, traceback)
 
     async def __aenter__(self) -> RequestContext:
         return self.__enter__()
@@ -75,8 +76,8 @@ def request(context: RequestContext | None = None, **fields: Any) -> Request:
             f"request() takes a RequestContext or keywords, not {type(context).__name__}: "
             "write request(request_id=...), or @request() with the brackets"
         )
-    if not context:
-        return Request(RequestContext(**fields) if fields else None)
+    if context is None or not context:
+        return Request(from_keywords(fields) if fields else None)
     if fields:
         extra = RequestContext(**fields)
         update = {name: value for name in fields if (value := getattr(extra, name))}

@@ -62,6 +62,8 @@ class State:
 
     def update(self, context: RequestContext) -> None:
         """Replace the context, in every task and thread that is working on this request."""
+        if self.run is not None and self.run.context is self.context:
+            self.run.context = context
         self.context = context
         self.stamp = self.wire = None
         self._write_baggage()
@@ -74,8 +76,9 @@ class State:
 
     def _write_baggage(self) -> None:
         members = self.baggage
-        for name in [*filter(names.is_context_name, members)]:
-            del members[name]
+        if len(members) > (names.REQUEST_ID in members):
+            for name in [*filter(names.is_context_name, members)]:
+                del members[name]
         members[names.REQUEST_ID] = self.context.request_id
         if shared_baggage is not None:
             members.update(shared_baggage(self.context))

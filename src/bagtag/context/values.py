@@ -1,6 +1,6 @@
 """Turns field values, as people pass them, into the one form that a context holds."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from typing import Any, NoReturn
 from uuid import UUID
@@ -31,10 +31,10 @@ NO_METADATA = Metadata()
 
 def clean_id(value: object) -> str | None:
     if type(value) is not str:
-        if isinstance(value, Enum):
-            value = value.value
         if value is None:
             return None
+        if isinstance(value, Enum):
+            value = value.value
         if isinstance(value, bool) or not isinstance(value, str | int | UUID):
             raise ValueError(f"must be a string, an integer or a UUID, not {type(value).__name__}")
     text = str(value).strip()
@@ -53,12 +53,15 @@ def usable_id(value: object) -> str | None:
 
 
 def clean_tags(value: object, *, limited: bool = True) -> tuple[str, ...]:
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-        value = (value,)
-    tags = tuple(dict.fromkeys(filter(None, map(clean_id, value))))
+    items: Any = value
+    if type(value) is not list and (
+        isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable)
+    ):
+        items = (value,)
+    tags = tuple(dict.fromkeys(filter(None, map(clean_id, items))))
     if limited and len(tags) > MAX_TAGS:
         raise ValueError(f"has {len(tags)} tags; the limit is {MAX_TAGS}")
-    return tuple(sorted(tags)) if isinstance(value, set | frozenset) else tags
+    return tuple(sorted(tags)) if isinstance(value, (set, frozenset)) else tags
 
 
 def clean_metadata(value: object, *, limited: bool = True) -> Metadata:
@@ -70,3 +73,20 @@ def clean_metadata(value: object, *, limited: bool = True) -> Metadata:
     if limited and len(encoded) > MAX_METADATA_BYTES:
         raise ValueError(f"is {len(encoded)} bytes as JSON; the limit is {MAX_METADATA_BYTES}")
     return Metadata(from_json(encoded))
+
+
+ID_FIELDS = (
+    "request_id",
+    "agent_id",
+    "thread_id",
+    "framework",
+    "user_id",
+    "session_id",
+    "parent_id",
+    "call_id",
+)
+CLEANERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(ID_FIELDS, clean_id),
+    "tags": clean_tags,
+    "metadata": clean_metadata,
+}

@@ -128,9 +128,8 @@ class Junction(SpanProcessor):
                 self._catch_up()
             for hook in self._starting:
                 hook(span, parent_context)
-        except Exception:
-            with _guard:  # Entered only on a fault, as this runs for every span.
-                raise
+        except Exception as error:
+            _guard.report(error)
 
     def _on_ending(self, span: Span) -> None:
         try:
@@ -138,9 +137,8 @@ class Junction(SpanProcessor):
                 self._catch_up()
             for hook in self._ending:
                 hook(span)
-        except Exception:
-            with _guard:
-                raise
+        except Exception as error:
+            _guard.report(error)
 
     def on_end(self, span: ReadableSpan) -> None:
         try:
@@ -149,9 +147,8 @@ class Junction(SpanProcessor):
                     hook(span)
             for extra in self._extras:
                 extra.on_end(span)
-        except Exception:
-            with _guard:
-                raise
+        except Exception as error:
+            _guard.report(error)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
         # The provider flushes its processors in turn, and ours must leave the others some time.

@@ -127,8 +127,8 @@ class LangfuseSpanProcessor(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         with _guard:
             self._look_around(span)
-            if "_bagtag" not in vars(span._attributes):
-                self._stamping.on_start(span)
+            if not hasattr(span._attributes, "_bagtag"):
+                self._stamping.on_start(span, parent_context)
             (self._mapping if self._beside_sdk else self._sending).on_start(span)
 
     def _on_ending(self, span: Span) -> None:

@@ -15,6 +15,7 @@ from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
 from bagtag import env
 from bagtag.guard import Guard
+from bagtag.tracing.tracer import hashed_once
 
 _guard = Guard("moving to the application's tracer provider")
 
@@ -39,16 +40,6 @@ class _UnseededIds(RandomIdGenerator):
         return _random.getrandbits(128) or 1
 
 
-class _HashedOnce(Resource):
-    """The OTLP encoder hashes the resource for every span, and the SDK's hash serialises it each time."""
-
-    _hash = 0
-
-    def __hash__(self) -> int:
-        self._hash = self._hash or super().__hash__()
-        return self._hash
-
-
 class StandIn(TracerProvider, trace.ProxyTracerProvider):
     """A working provider that also passes for "none set yet".
 
@@ -61,8 +52,7 @@ class StandIn(TracerProvider, trace.ProxyTracerProvider):
             limits = SpanLimits()
         except ValueError as error:
             raise env.SettingError(str(error)) from None
-        found = Resource.create()
-        resource = _HashedOnce(found.attributes, found.schema_url)
+        resource = hashed_once(Resource.create())
         super().__init__(resource=resource, id_generator=_UnseededIds(), span_limits=limits)
         self.successor: Any = None
 

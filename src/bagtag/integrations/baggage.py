@@ -33,7 +33,7 @@ def _inject(wrapped: Any, propagator: object, args: Any, kwargs: Any) -> None:
     stock.inject(wrapped, *args, **kwargs)
 
 
-def _without_caller_spans(trace: Any) -> Any:
+def _without_caller_spans(original: object) -> Any:
     from bagtag.propagation.traceparent import WithoutCallerSpans
 
-    return WithoutCallerSpans(trace)
+    return WithoutCallerSpans()

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-import wrapt
-
 from bagtag.context.lookalike import lookalike
 from bagtag.guard import Guard, warn_once
+from bagtag.integrations import imports
 
 Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 """Called with the wrapped function, its instance, and the call's arguments and keywords."""
@@ -29,13 +28,13 @@ class Patches:
     def after_import(self, module: str, install: Callable[[], object]) -> None:
         """Call `install` once `module` is loaded, which may be now, or never."""
 
-        def loaded(_: object) -> None:
+        def loaded() -> None:
             if self._enabled:
                 with Guard(f"hooking {self._name}"):
                     install()
 
         self._awaited.append(module)
-        wrapt.register_post_import_hook(loaded, module)
+        imports.after_import(module, loaded)
 
     def load_awaited(self, within: str) -> None:
         """Import the modules of package `within` that hooks are waiting for, to see if the hooks fit."""

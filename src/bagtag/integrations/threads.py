@@ -1,8 +1,11 @@
 """A job in a thread pool belongs to the request that submitted it."""
 
+from functools import lru_cache
 from typing import Any
 
-from bagtag.context.scope import Snapshot, active_state, detached
+from opentelemetry.context import Context
+
+from bagtag.context.scope import OTEL, SCOPE, Snapshot, active_state
 from bagtag.integrations.patches import Patches
 
 _POOL = "multiprocessing.pool"
@@ -17,18 +20,23 @@ def install(patches: Patches) -> None:
     patches.after_import(_POOL, hook_pool)
 
 
-def _submit(wrapped: Any, executor: object, args: Any, kwargs: Any) -> Any:
+def _submit(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
     # A job for another interpreter is pickled.
-    if active_state() is None or not args or _pickles(executor):
+    if active_state() is None or not args or _pickles(executor.__class__):
         return wrapped(*args, **kwargs)
     job = _in_this_request(args[0])
     # A thread may start here, and inherit what is current for the rest of its life.
-    with detached():
+    scope, otel = SCOPE.set(None), OTEL.set(Context())
+    try:
         return wrapped(job, *args[1:], **kwargs)
+    finally:
+        SCOPE.reset(scope)
+        OTEL.reset(otel)
 
 
-def _pickles(executor: object) -> bool:
-    return any(base.__name__ == "InterpreterPoolExecutor" for base in type(executor).__mro__)
+@lru_cache(maxsize=64)
+def _pickles(executor: Any) -> bool:
+    return any(base.__name__ == "InterpreterPoolExecutor" for base in executor.__mro__)
 
 
 def _submit_to_pool(wrapped: Any, pool: object, args: Any, kwargs: Any) -> Any:

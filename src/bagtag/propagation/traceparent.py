@@ -1,8 +1,8 @@
 """Continuing a trace in another process."""
 
 from collections.abc import Mapping
+from typing import Any
 
-import wrapt
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -16,8 +16,11 @@ class CallerSpan(trace.NonRecordingSpan):
     """The sender's span, made current by bagtag in case no server span continues the trace."""
 
 
-class WithoutCallerSpans(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class WithoutCallerSpans:
     """`opentelemetry.trace` for the server instrumentors, which start no server span under another span."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(trace, name)
 
     def get_current_span(self, context: Context | None = None) -> trace.Span:
         span = trace.get_current_span(context)

@@ -12,7 +12,7 @@ from typing import Any
 from uuid import UUID
 
 from pydantic import BaseModel
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 
 from bagtag import env
 from bagtag.context.carriers import FIELD
@@ -48,12 +48,24 @@ def encode_messages(newest_first: Iterable[dict[str, Any]]) -> str:
     kept: list[bytes] = []
     room = MAX_BYTES - 1
     for message in newest_first:
-        encoded = _json(message, MAX_BYTES - 2)
+        encoded = _short_text(message) or _json(message, MAX_BYTES - 2)
         room -= len(encoded) + 1
         if room < 0:
             break
         kept.append(encoded)
     return (b"[" + b",".join(reversed(kept)) + b"]").decode()
+
+
+def _short_text(message: dict[str, Any]) -> bytes | None:
+    """Most of a history is messages of one short text, which have nothing to cut and need no copy."""
+    if len(message) == 2 and type(message["role"]) is str and len(parts := message["parts"]) == 1:
+        text = parts[0].get("content")
+        if type(text) is str and len(text) < MAX_BYTES // 8:  # An escape makes a character six bytes.
+            try:
+                return to_json(message)
+            except PydanticSerializationError:
+                pass  # Half of a surrogate pair.
+    return None
 
 
 def message(role: str, parts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -26,8 +26,11 @@ def argument(args: Args, kwargs: Kwargs, position: int, name: str) -> Any:
 
 
 def start(begin: Begin, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-    with _guard:
+    try:
         return begin(instance, args, kwargs)
+    except Exception as error:
+        _guard.report(error)
+        return None
 
 
 async def _started(starting: Awaitable[Step | None]) -> Step | None:
@@ -92,7 +95,7 @@ class TracedStream(Source):
         self._step = await _started(starting)
 
     def open(self) -> Any:
-        self.on_chunk = self._step and self._step.on_chunk  # type: ignore[assignment]
+        self.on_chunk = getattr(self._step, "on_chunk", None)
         return self._wrapped(*self._args, **self._kwargs)
 
     def close(self, error: BaseException | None) -> None:

@@ -15,12 +15,25 @@ from bagtag.context import carriers
 from bagtag.context.merge import merge
 from bagtag.context.model import Mark, RequestContext, assemble, locker_of, marks_of
 from bagtag.context.request import from_baggage
-from bagtag.context.scope import OTEL, SPAN_KEY, Scope, Snapshot, State, active_state, current, surroundings
-from bagtag.tracing import failures
+from bagtag.context.scope import (
+    OTEL,
+    SCOPE,
+    SPAN_KEY,
+    Scope,
+    Snapshot,
+    State,
+    active,
+    active_state,
+    current,
+    surroundings,
+)
+from bagtag.guard import Guard
+from bagtag.tracing import failures, tracer
 from bagtag.tracing.pauses import Pause
 from bagtag.tracing.stamp import more_metadata
-from bagtag.tracing.steps import Attributes, Step
+from bagtag.tracing.steps import SUBJECT_KEY, Attributes, Step
 
+_starting = Guard("starting a span")
 _WATCH_KEY = otel.create_key("bagtag.watch")
 _last_here: ContextVar[tuple[list[Any], int, float] | None] = ContextVar("bagtag.last_run", default=None)
 """The request, trace id and end time of the last run in this task."""
@@ -29,7 +42,15 @@ _last_here: ContextVar[tuple[list[Any], int, float] | None] = ContextVar("bagtag
 class Run(Step):
     """A step that also has a context of its own. With no `name` it makes no spans."""
 
-    __slots__ = ("_outer", "_started", "context", "detail", "error", "open", "outcome", "recording", "scope")
+    outcome = failures.COMPLETED
+    """How the run ends if nothing is raised. Integrations set it when they see a pause."""
+    error: BaseException | None = None
+    """What really ended the run, if the framework raises something else through it, or nothing."""
+    detail: Any = None
+    """For the integration that made the run."""
+    recording = False
+    """Whether the steps of this run get spans."""
+    open = True
 
     def __init__(
         self,
@@ -62,19 +83,10 @@ class Run(Step):
                 attributes[names.PAUSED_USER_ID] = pause.context.user_id
             if pause.span is not None:
                 links = (Link(pause.span),)
-        if more := more_metadata(context):
+        if context.metadata and (more := more_metadata(context)):
             attributes[names.MORE_METADATA] = more
 
-        self.context = context
-        self.outcome = failures.COMPLETED
-        """How the run ends if nothing is raised. Integrations set it when they see a pause."""
-        self.error: BaseException | None = None
-        """What really ended the run, if the framework raises something else through it, or nothing."""
-        self.detail: Any = None
-        """For the integration that made the run."""
-        self.open = True
-        self._outer = outer
-        self._started = perf_counter()
+        self.context, self._outer = context, outer
         state = State(context, outer)
         state.run = self
         if carrier is None and state.carriers:
@@ -87,10 +99,19 @@ class Run(Step):
         if links and not trace.get_current_span(base).get_span_context().is_valid:
             dict.__setitem__(scope.otel, SPAN_KEY, NonRecordingSpan(links[0].context))
         scope.__enter__()
-        self._start(name, attributes, kind, subject, scope.otel, links)
-        self.recording = self.span.is_recording()
-        """Whether the steps of this run get spans."""
-        self._note_trace(state)
+        if name is not None:
+            try:
+                self.span = tracer.current.start_span(name, scope.otel, kind, attributes, links)
+            except Exception as error:  # Someone's span processor. The run still has its context.
+                _starting.report(error)
+            else:
+                dict.update(scope.otel, {SPAN_KEY: self.span, SUBJECT_KEY: id(subject)})
+                self.recording = self.span.is_recording()
+        self.trace_id = self.span.get_span_context().trace_id
+        if self.trace_id:
+            state.latest[0] = (self.trace_id, perf_counter())
+            if outer is not None:
+                outer.latest[0] = state.latest[0]
 
     def adopt_thread(self, thread_id: str | None) -> None:
         """Take the thread id that the framework made up, in place of one that this run made up."""
@@ -99,12 +120,6 @@ class Run(Step):
         if thread_id and state is not None and marks_of(context) & Mark.THREAD_GENERATED and not inherited:
             fields = {**context.__dict__, "thread_id": thread_id}
             self.context = state.context = assemble(fields, marks_of(context), locker_of(context))
-
-    def _note_trace(self, state: State) -> None:
-        if trace_id := self.span.get_span_context().trace_id:
-            state.latest[0] = (trace_id, self._started)
-            if self._outer is not None:
-                self._outer.latest[0] = state.latest[0]
 
     def end(self, error: BaseException | None = None, result: Any = None) -> None:
         self.open = False
@@ -118,8 +133,8 @@ class Run(Step):
         del self.scope, self._outer
         self.detail = None
         if outer is not None and outer.run is None and not scope.revoked:
-            _last_here.set((outer.latest, self.span.get_span_context().trace_id, perf_counter()))
-        self._finish(error, result, {names.RUN_OUTCOME: outcome}, outcome == failures.FAILED)
+            _last_here.set((outer.latest, self.trace_id, perf_counter()))
+        self._finish(error if outcome == failures.FAILED else None, result, {names.RUN_OUTCOME: outcome})
 
 
 def sources(
@@ -130,7 +145,7 @@ def sources(
         new_request=given is not None and given.request_id != current().request_id
     )
     if outer is None:
-        return given, from_baggage(adopted), None, base
+        return given, from_baggage(adopted) if adopted else None, None, base
     if given is not None and marks_of(given) & Mark.FROM_RUN:
         given = None  # The enclosing run's own, or else another request's, in a copy of its carrier.
     return given, outer.context, outer, base
@@ -173,8 +188,10 @@ class Watch:
 
 
 def current_run() -> Run | None:
-    state = active_state()
-    run = None if state is None else state.run
+    scope = SCOPE.get()
+    if scope is not None and scope.revoked:
+        scope = active()
+    run: Run | None = None if scope is None or scope.state is None else scope.state.run
     return run if run is not None and run.open else None
 
 

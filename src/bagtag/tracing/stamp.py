@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import Any
 
-from opentelemetry.context import Context
+from opentelemetry.context import Context, create_key
 from opentelemetry.sdk.trace import Span, SpanProcessor
 from pydantic_core import to_json
 
@@ -11,11 +11,11 @@ from bagtag import names
 from bagtag.context.masking import masked
 from bagtag.context.model import Mark, RequestContext, marks_of
 from bagtag.context.scope import State, active_state
-from bagtag.guard import Guard
 
 MAX_METADATA_ATTRIBUTES = 32
 
-_guard = Guard("stamping a span")
+OWN_KEY = create_key("bagtag.attributes")
+"""In the context that one of bagtag's spans starts from: its attributes, to be set with the stamp."""
 
 
 def attributes_of(state: State) -> dict[str, Any]:
@@ -50,24 +50,29 @@ def more_metadata(context: RequestContext) -> str | None:
 
 def put(span: Any, attributes: dict[str, Any]) -> None:
     """Set attributes, which are already valid, on an SDK span even if it is full or is just ending."""
-    held = span._attributes
+    if (held := getattr(span, "_attributes", None)) is None:
+        span.set_attributes(attributes)  # Another implementation of the API.
+        return
     if held.max_value_len is not None:
         attributes = {k: v[: held.max_value_len] if isinstance(v, str) else v for k, v in attributes.items()}
-    with held._lock:
-        held._dict.update(attributes)
+    held._dict.update(attributes)
 
 
 def stamp(span: Any, state: State) -> None:
     """Make `span` part of the request: now, and again at its end if the request has changed by then."""
     # Other libraries hand out wrappers of the SDK's span, which pass private attributes on.
     if span.is_recording() and hasattr(span, "_attributes"):
-        attributes = attributes_of(state)
-        put(span, attributes)
-        span._attributes._bagtag = (state, attributes)
+        _stamp(span, state, None)
+
+
+def _stamp(span: Any, state: State, own: dict[str, Any] | None) -> None:
+    attributes = state.stamp or attributes_of(state)
+    put(span, attributes if own is None else own | attributes)
+    span._attributes._bagtag = (state, attributes)
 
 
 class StampingSpanProcessor(SpanProcessor):
-    """Stamps each span that starts in a request."""
+    """Stamps each span that starts in a request. Call it under a guard."""
 
     def __init__(self) -> None:
         self.enabled = True
@@ -75,16 +80,18 @@ class StampingSpanProcessor(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         state = active_state()
         if state is not None and self.enabled:
-            with _guard:
-                stamp(span, state)
+            own: Any = dict.pop(parent_context, OWN_KEY, None) if parent_context else None
+            _stamp(span, state, own)
 
     def _on_ending(self, span: Span) -> None:
-        with _guard:
-            held: Any = span._attributes
-            state, stamped = held.__dict__.pop("_bagtag", (None, None))
-            # A full span may have evicted the ids, and `identify()` may have come since the span began.
-            if state is not None and (held.dropped or state.stamp is not stamped):
-                latest = attributes_of(state)
-                for name in stamped.keys() - latest.keys():
-                    held._dict.pop(name, None)
-                put(span, latest)
+        held: Any = span._attributes
+        if (noted := getattr(held, "_bagtag", None)) is None:
+            return
+        held._bagtag = None
+        state, stamped = noted
+        # A full span may have evicted the ids, and `identify()` may have come since the span began.
+        if held.dropped or state.stamp is not stamped:
+            latest = attributes_of(state)
+            for name in stamped.keys() - latest.keys():
+                held._dict.pop(name, None)
+            put(span, latest)

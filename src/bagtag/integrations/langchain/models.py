@@ -39,7 +39,7 @@ def _install_chat(patches: Patches) -> None:
     patches.wrap(f"{cls}._generate_with_cache", hooks.around_call(_begin_request))
     patches.wrap(f"{cls}._agenerate_with_cache", hooks.around_acall(_begin_request))
     # `stream_events(version="v3")` goes past all of the above.
-    patches.wrap(f"{cls}._chat_model_stream_v3", lambda wrapped, _, a, k: _note_request(wrapped(*a, **k)))
+    patches.wrap(f"{cls}.stream_events", _note_events)
     patches.wrap(f"{cls}._achat_model_stream_v3", _anote_request)
     patches.wrap(f"{cls}._iter_v2_events", partial(_trace_events, isolate, _to_the_end))
     patches.wrap(f"{cls}._aiter_v2_events", partial(_trace_events, aisolate, lambda events: events))
@@ -98,7 +98,8 @@ def _begin_request(model: Any, args: Args, kwargs: Kwargs) -> Any:
         return None
     else:
         step, reply = _start(run, "chat", model, manager.metadata, argument(args, kwargs, 0, "messages"))
-    return _Request(step, reply, manager)
+    may_stream = manager.handlers or "stream" in kwargs or model.__dict__.get("streaming")
+    return _Request(step, reply, manager) if may_stream else step
 
 
 class _Request:
@@ -133,6 +134,12 @@ def _begin_stream(operation: str, is_async: bool, model: Any, args: Args, kwargs
 def _note_request(stream: Any, snapshot: Snapshot | None = None) -> Any:
     stream._bagtag = snapshot or Snapshot()
     return stream
+
+
+def _note_events(wrapped: Any, model: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Hooks the public method: the private one gives a beta warning to any caller but LangChain."""
+    stream = wrapped(*args, **kwargs)
+    return _note_request(stream) if kwargs.get("version") == "v3" else stream
 
 
 def _anote_request(wrapped: Any, model: Any, args: Args, kwargs: Kwargs) -> Any:

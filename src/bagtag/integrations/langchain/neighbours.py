@@ -1,6 +1,7 @@
 """Finds other tracers among LangChain's callback handlers, so that nothing gets a second span."""
 
 import sys
+from functools import lru_cache
 from typing import Any
 
 _TRACERS = ("langfuse.", "openinference.", "opentelemetry.")
@@ -13,13 +14,18 @@ def traced_elsewhere(*callbacks: Any) -> bool:
         if given is not None:
             managed = managed or not isinstance(given, list)
             for handler in getattr(given, "handlers", given):
-                if any(cls.__module__.startswith(_TRACERS) for cls in type(handler).__mro__):
+                if _is_tracer(handler.__class__):
                     return True
     if managed or (base := sys.modules.get("langchain_core.callbacks.base")) is None:
         return False
     # Instrumentors add their handler to each manager as it is made.
     manager = base.BaseCallbackManager
     return hasattr(manager.__init__, "__wrapped__") and traced_elsewhere(manager([]))
+
+
+@lru_cache(maxsize=64)
+def _is_tracer(handler: Any) -> bool:
+    return any(cls.__module__.startswith(_TRACERS) for cls in handler.__mro__)
 
 
 def callbacks_in(config: Any) -> tuple[Any, Any]:

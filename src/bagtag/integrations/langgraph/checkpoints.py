@@ -29,11 +29,12 @@ class Found(NamedTuple):
 class GraphRun:
     """What the hooks keep about one run of a graph."""
 
-    __slots__ = ("invoking", "saved", "untraced_nodes")
+    __slots__ = ("invoking", "saved", "streaming", "untraced_nodes")
 
     def __init__(self, invoking: object, untraced_nodes: frozenset[str]) -> None:
         self.invoking = invoking
         """The graph, from the call of its `invoke` until that calls its `stream`."""
+        self.streaming = invoking is None
         self.untraced_nodes = untraced_nodes
         self.saved: str | None = None
 

@@ -157,18 +157,21 @@ class _Node:
             self._step.end(error)
 
 
-def _begin_node(_: None, args: Args, kwargs: Kwargs) -> _Node | None:
+def _begin_node(_: None, args: Args, kwargs: Kwargs) -> Step | _Node | None:
     run = current_run()
     if run is None or not run.recording or type(run.detail) is not checkpoints.GraphRun:
         return None
-    task = args[0]
-    if task.name in run.detail.untraced_nodes or traced_elsewhere(task.config.get("callbacks")):
-        return _Node(run, None)
-    return _Node(run, Step(*genai.node(task.name)))
+    task, step = args[0], None
+    if task.name not in run.detail.untraced_nodes and not traced_elsewhere(task.config.get("callbacks")):
+        step = Step(*genai.node(task.name))
+    return _Node(run, step) if run.detail.streaming else step
 
 
 def _watch_for_pause(wrapped: Any, loop: Any, args: Args, kwargs: Kwargs) -> Any:
     """The only place that sees a static interrupt."""
-    if any(isinstance(arg, GraphInterrupt) for arg in args) and (run := current_run()) is not None:
+    if (
+        isinstance(argument(args, kwargs, 1, "exc_value"), GraphInterrupt)
+        and (run := current_run()) is not None
+    ):
         run.outcome = failures.INTERRUPTED
     return wrapped(*args, **kwargs)

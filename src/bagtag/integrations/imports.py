@@ -1,0 +1,68 @@
+"""Calls a function once a module has been imported.
+
+wrapt does this too, but importing it takes most of the time that set-up is allowed.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_waiting: dict[str, list[Callable[[], None]]] = {}
+_lock = threading.Lock()
+
+
+def after_import(name: str, loaded: Callable[[], None]) -> None:
+    with _lock:
+        if name not in sys.modules:
+            _waiting.setdefault(name, []).append(loaded)
+            if _finder not in sys.meta_path:
+                sys.meta_path.insert(0, _finder)
+            return
+    import_module(name)  # Waits, if another thread is in the middle of it.
+    loaded()
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self._asking: set[str] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        # Other hooks ask every finder, as this one does. The import lock keeps threads apart here.
+        if name not in _waiting or name in self._asking:
+            return None
+        self._asking.add(name)
+        try:
+            found = (
+                each.find_spec(name, path, target) for each in sys.meta_path if hasattr(each, "find_spec")
+            )
+            spec = next(filter(None, found), None)
+        finally:
+            self._asking.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        spec: Any = module.__spec__
+        if spec.loader is self:
+            module.__loader__ = spec.loader = self._loader
+        self._loader.exec_module(module)
+        with _lock:
+            waiting = _waiting.pop(spec.name, ())
+        for loaded in waiting:
+            loaded()
+
+
+_finder = _Finder()
