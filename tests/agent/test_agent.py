@@ -261,9 +261,11 @@ async def test_pauses_that_are_never_resumed_take_no_more_memory(monkeypatch, ba
         gc.collect()
         return len(gc.get_objects())
 
+    await agent.run("Refund.", context=(named := carrying(thread_id="t")))
     before = held_after(40)
     assert held_after(200) < before + 100
     assert (await oldest.resume("yes")).output == "refunded for None"
+    assert length(await agent.run("Refund.", context=named)) == 2
 
 
 @pytest.mark.parametrize("framework", ["pydantic_ai", "pydantic_ai built", "langchain built"])

@@ -15,7 +15,7 @@ from bagtag.agent.results import AgentResult, AsyncStream, SyncStream
 from bagtag.context import carriers
 from bagtag.context.isolation import keep_in
 from bagtag.context.merge import merge
-from bagtag.context.model import Mark, assemble, locker_of, marks_of, new_thread_id, tenant_of
+from bagtag.context.model import Mark, assemble, is_made_up, locker_of, marks_of, new_thread_id, tenant_of
 from bagtag.context.scope import Snapshot, current
 from bagtag.tracing.runs import Watch, current_run, is_inbound, sources
 
@@ -33,7 +33,9 @@ class Agent:
     def __init__(self, native: Any, *, model: Any = None) -> None:
         self._native = Native(native, model)
         self._pauses = Pauses()
-        self._threads: LRUCache[object, Thread] = LRUCache(MAX_THREADS)
+        # Apart, so that one-off runs never push out a conversation.
+        self._named: LRUCache[object, Thread] = LRUCache(MAX_THREADS)
+        self._made_up: LRUCache[object, Thread] = LRUCache(MAX_THREADS)
         self._lock = threading.Lock()
 
     @property
@@ -133,8 +135,9 @@ class Agent:
         thread = Thread(asker.thread_id or new_thread_id())
         if not adapter.keeps_threads:
             thread.owner = (tenant_of(asker.context), asker.context.user_id)
+            threads = self._made_up if is_made_up(thread.id) else self._named
             with self._lock:
-                thread = self._threads.setdefault((thread.owner, thread.id), thread)
+                thread = threads.setdefault((thread.owner, thread.id), thread)
         return adapter, Call(adapter.question(prompt), asker.carrier, thread, options)
 
     def _look_for(

@@ -22,6 +22,13 @@ from bagtag.propagation.outbound import ordinary_members, still_valid, text_of
 _guard = Guard("filtering baggage")
 
 
+class _NothingArrived(Context):
+    """Holds only the request's own members. Logfire warns of propagated context unless it seems empty."""
+
+    def __ne__(self, other: object) -> bool:
+        return bool(other) and super().__ne__(other)
+
+
 def extract(stock: Any, carrier: Any, context: Context | None = None, getter: Any = default_getter) -> Any:
     headers = getter.get(carrier, "baggage")
     result = OTEL.get() if context is None else context
@@ -45,7 +52,7 @@ def extract(stock: Any, carrier: Any, context: Context | None = None, getter: An
                 ours[name] = encoding.Member.of(value, theirs[name].written) if name in theirs else value
         if ours:
             baggage = encoding.baggage_in(result) | ours
-            result = Context({**result, BAGGAGE_KEY: baggage})
+            result = (Context if headers or result else _NothingArrived)({**result, BAGGAGE_KEY: baggage})
             if (request := inbound_of(state)) and "langfuse_user_id" in theirs:
                 request.copies.append(baggage)
     return result

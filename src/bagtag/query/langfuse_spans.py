@@ -14,6 +14,7 @@ from langfuse.api import ObservationV2
 from bagtag import names
 from bagtag.query.matching import as_text
 from bagtag.query.model import Span
+from bagtag.query.summary import langfuse_tokens
 
 _TEXT = {
     *names.ID_FIELDS.values(),
@@ -95,14 +96,14 @@ def _attributes(values: dict[str, Any]) -> dict[str, Any]:
 
 def _from_columns(row: ObservationV2) -> dict[str, Any]:
     """Langfuse keeps no attributes for the spans that its own SDK makes."""
-    metadata, usage = row.metadata or {}, row.usage_details or {}
+    metadata, (read, written) = row.metadata or {}, langfuse_tokens(row.usage_details or {})
     attributes = {
         names.REQUEST_ID: metadata.get("request_id"),
         names.PARENT_ID: metadata.get("parent_id"),
         names.USER_ID: row.user_id,
         names.SESSION_ID: row.session_id,
         names.REQUEST_MODEL: row.model,
-        names.INPUT_TOKENS: usage.get("input"),
-        names.OUTPUT_TOKENS: usage.get("output"),
+        names.INPUT_TOKENS: read,
+        names.OUTPUT_TOKENS: written,
     }
     return {name: value for name, value in attributes.items() if value not in (None, "")}

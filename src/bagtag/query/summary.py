@@ -83,10 +83,19 @@ def summarize(request_id: str, roots: list[Node]) -> Summary:
     )
 
 
+def langfuse_tokens(usage: dict[str, Any]) -> tuple[int | None, int | None]:
+    """Langfuse keeps cached and reasoning tokens apart from the rest, as `input_cache_read` and the like."""
+
+    def total(*starts: str) -> int | None:
+        counts = [count for name, count in usage.items() if name.startswith(starts) and type(count) is int]
+        return sum(counts) if counts else None
+
+    return total("input", "prompt"), total("output", "completion")
+
+
 def _tokens(span: Span) -> Tokens | None:
     pairs = [(span.attributes.get(a), span.attributes.get(b)) for a, b in _TOKEN_NAMES]
-    usage = span.json_object("langfuse.observation.usage_details")
-    for pair in (*pairs, (usage.get("input"), usage.get("output"))):
+    for pair in (*pairs, langfuse_tokens(span.json_object("langfuse.observation.usage_details"))):
         if pair != (None, None):
             counts = (str(count).removesuffix(".0") for count in pair)
             return Tokens(*(int(count) if count.isdecimal() else 0 for count in counts))

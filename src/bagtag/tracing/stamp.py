@@ -11,6 +11,7 @@ from bagtag import names
 from bagtag.context.masking import masked
 from bagtag.context.model import Mark, RequestContext, marks_of
 from bagtag.context.scope import State, active_state
+from bagtag.tracing import doubles
 
 MAX_METADATA_ATTRIBUTES = 32
 
@@ -68,7 +69,7 @@ def stamp(span: Any, state: State) -> None:
 def _stamp(span: Any, state: State, own: dict[str, Any] | None) -> None:
     attributes = state.stamp or attributes_of(state)
     put(span, attributes if own is None else own | attributes)
-    span._attributes._bagtag = (state, attributes)
+    span._attributes._bagtag = (state, attributes, own is not None)
 
 
 class StampingSpanProcessor(SpanProcessor):
@@ -88,7 +89,9 @@ class StampingSpanProcessor(SpanProcessor):
         if (noted := getattr(held, "_bagtag", None)) is None:
             return
         held._bagtag = None
-        state, stamped = noted
+        state, stamped, is_our_step = noted
+        if not is_our_step or hasattr(span._context, doubles.COVERED):
+            doubles.settle(span)
         # A full span may have evicted the ids, and `identify()` may have come since the span began.
         if held.dropped or state.stamp is not stamped:
             latest = attributes_of(state)

@@ -3,7 +3,7 @@
 `langchain_core` loads its modules one by one as they are used, and each is hooked when it has loaded.
 """
 
-from bagtag.integrations.langchain import chains, models, tools
+from bagtag.integrations.langchain import chains, models, neighbours, tools
 from bagtag.integrations.patches import Patches
 
 
@@ -11,3 +11,4 @@ def install(patches: Patches) -> None:
     chains.install(patches)
     models.install(patches)
     tools.install(patches)
+    neighbours.install(patches)

@@ -4,7 +4,32 @@ import sys
 from functools import lru_cache
 from typing import Any
 
+from bagtag.guard import Guard
+from bagtag.integrations import table
+from bagtag.integrations.patches import Patches
+
 _TRACERS = ("langfuse.", "openinference.", "opentelemetry.")
+_INSTRUMENTORS = "opentelemetry.instrumentation.instrumentor"
+
+
+def install(patches: Patches) -> None:
+    target = f"{_INSTRUMENTORS}:BaseInstrumentor.instrument"
+    patches.after_import(_INSTRUMENTORS, lambda: patches.wrap(target, _stay_outermost))
+
+
+def _stay_outermost(wrapped: Any, instrumentor: object, args: Any, kwargs: Any) -> Any:
+    """Hook again after another instrumentor of LangChain.
+
+    One that wraps bagtag's streams enters its context inside their isolation, and fails to leave it outside.
+    """
+    result = wrapped(*args, **kwargs)
+    module = type(instrumentor).__module__
+    if module.startswith("opentelemetry.") and "langchain" in module:
+        with Guard("hooking LangChain again"):
+            for name in table.enabled.keys() & {"langchain", "langgraph"}:
+                table.disable(table.INTEGRATIONS[name])
+                table.enable(table.INTEGRATIONS[name])
+    return result
 
 
 def traced_elsewhere(*callbacks: Any) -> bool:
