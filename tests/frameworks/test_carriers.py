@@ -8,6 +8,7 @@ import threading
 from types import SimpleNamespace
 from typing import NamedTuple, TypedDict
 
+import httpx
 import pydantic
 import pytest
 
@@ -172,3 +173,24 @@ def test_overridden_deps_are_the_carrier():
         assert (
             agent.run(Carrier(request_context=RequestContext(user_id="passed"))) == "the answer is override"
         )
+
+
+@pytest.mark.parametrize("make", [Carrier, FrozenSlots, lambda: {"request_context": None}])
+def test_a_remote_graph_is_sent_only_what_the_caller_put_in_the_carrier(make, bagtag_spans):
+    from langgraph.pregel.remote import RemoteGraph
+    from langgraph_sdk.client import SyncLangGraphClient
+
+    def server(request):
+        sent.append(json.loads(request.content)["context"])
+        events = 'event: values\ndata: {"reply": "done"}\n\n'
+        return httpx.Response(200, headers={"content-type": "text/event-stream"}, text=events)
+
+    sent, carrier = [], make()
+    client = httpx.Client(base_url="http://server", transport=httpx.MockTransport(server))
+    remote = RemoteGraph("remote", sync_client=SyncLangGraphClient(client))
+    with bagtag.request(user_id="u"):
+        LangGraph(lambda context: remote.invoke({}, context=context)["reply"], schema=type(carrier)).run(
+            carrier
+        )
+    assert [context["request_context"] for context in sent] == [None]
+    assert [span.attributes["user.id"] for span in bagtag_spans.named("invoke_workflow remote")] == ["u"]

@@ -8,7 +8,7 @@ import pytest
 from opentelemetry import trace
 
 import bagtag
-from tests.support.frameworks import QUESTION, SCRIPT, Carrier, PydanticAI
+from tests.support.frameworks import QUESTION, SCRIPT, Carrier, LangGraph, PydanticAI
 from tests.support.spans import errors, outcomes, own_span, values
 
 
@@ -216,3 +216,15 @@ def test_streamed_model_calls_record_their_time_to_first_token(framework, bagtag
             0 < span.attributes["gen_ai.response.time_to_first_chunk"] * 1e9 < span.end_time - span.start_time
         )
         assert span.attributes["gen_ai.usage.output_tokens"] > 0
+
+
+@pytest.mark.filterwarnings("ignore")
+async def test_a_graphs_version_3_event_streams_keep_their_request(bagtag_spans):
+    graph, question = LangGraph().native, {"messages": [("user", QUESTION)]}
+    with bagtag.request(user_id="maker"):
+        events, awaitable = (
+            graph.stream_events(question, version="v3"),
+            graph.astream_events(question, version="v3"),
+        )
+    assert len(list(events)) == len([event async for event in await awaitable])
+    assert (values(bagtag_spans, "user.id"), outcomes(bagtag_spans)) == ({"maker"}, ["completed"] * 2)

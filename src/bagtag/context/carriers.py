@@ -70,34 +70,34 @@ class _Field:
 class RunDict(dict[Any, Any]):
     """A run's own dict. It has its own `request_context`, and shares every other key with the caller's."""
 
-    __slots__ = ("_shared",)
+    __slots__ = ("shared",)
 
     def __init__(self, shared: dict[Any, Any]) -> None:
-        self._shared = shared
+        self.shared: dict[Any, Any] = shared.shared if type(shared) is RunDict else shared
         # C code, such as pydantic's, reads a dict's storage directly.
         dict.update(self, shared)
 
     def __getitem__(self, key: Any) -> Any:
-        return self.get(key) if key == FIELD else self._shared[key]
+        return self.get(key) if key == FIELD else self.shared[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         dict.__setitem__(self, key, value)
         if key != FIELD:
-            self._shared[key] = value
+            self.shared[key] = value
 
     def __delitem__(self, key: Any) -> None:
         dict.pop(self, key, None)
         if key != FIELD:
-            del self._shared[key]
+            del self.shared[key]
 
     def __contains__(self, key: object) -> bool:
-        return key == FIELD or key in self._shared
+        return key == FIELD or key in self.shared
 
     def __iter__(self) -> Iterator[Any]:
-        return iter({**self._shared, FIELD: None})
+        return iter({**self.shared, FIELD: None})
 
     def __len__(self) -> int:
-        return len(self._shared) + (FIELD not in self._shared)
+        return len(self.shared) + (FIELD not in self.shared)
 
     # dict's own versions of these would go past the methods above.
     if not typing.TYPE_CHECKING:
@@ -105,11 +105,11 @@ class RunDict(dict[Any, Any]):
         update, setdefault, popitem = MutableMapping.update, MutableMapping.setdefault, MutableMapping.popitem
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return (_running(self) or super().get(FIELD)) if key == FIELD else self._shared.get(key, default)
+        return (_running(self) or super().get(FIELD)) if key == FIELD else self.shared.get(key, default)
 
     def pop(self, key: Any, *default: Any) -> Any:
         super().pop(key, None)
-        return self[key] if key == FIELD else self._shared.pop(key, *default)
+        return self[key] if key == FIELD else self.shared.pop(key, *default)
 
     def clear(self) -> None:
         for key in list(self):

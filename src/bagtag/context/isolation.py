@@ -197,10 +197,17 @@ def is_isolated(stream: Any) -> bool:
     return code is isolate.__code__ or code is aisolate.__code__
 
 
-def keep_in(snapshot: Snapshot, stream: Any) -> Any:
-    """Isolate `stream` if it is a generator of either kind. Anything else is returned as it is."""
-    if isinstance(stream, types.GeneratorType):
-        return isolate(Source(stream), snapshot)
-    if isinstance(stream, types.AsyncGeneratorType):
-        return aisolate(Source(stream), snapshot)
-    return stream
+def keep_in(snapshot: Snapshot, work: Any) -> Any:
+    """Tie a generator of either kind, or a coroutine, to `snapshot`. Anything else is returned as it is."""
+    if isinstance(work, types.GeneratorType):
+        return isolate(Source(work), snapshot)
+    if isinstance(work, types.AsyncGeneratorType):
+        return aisolate(Source(work), snapshot)
+    if isinstance(work, types.CoroutineType):
+        return _await_in(snapshot, work)
+    return work
+
+
+async def _await_in(snapshot: Snapshot, coroutine: Any) -> Any:
+    with snapshot.scope():
+        return await coroutine

@@ -92,18 +92,11 @@ def request(context: RequestContext | None = None, **fields: Any) -> Request:
 def bind(target: T) -> T:
     """Tie a function, coroutine or generator to the current request, wherever and whenever it runs."""
     snapshot = Snapshot()
-    if inspect.isgenerator(target) or inspect.isasyncgen(target):
+    if inspect.isgenerator(target) or inspect.isasyncgen(target) or inspect.iscoroutine(target):
         return cast(T, keep_in(snapshot, target))
-    if inspect.iscoroutine(target):
-        return cast(T, await_in(snapshot.scope(), target))
     if callable(target):
         return _each_call_in(snapshot.scope, target)
     raise TypeError(f"bind() takes a function, a coroutine or a generator, not {type(target).__name__}")
-
-
-async def await_in(scope: Scope, coroutine: Any) -> Any:
-    with scope:
-        return await coroutine
 
 
 def _each_call_in(new_scope: Callable[[], Scope], function: F) -> F:
@@ -111,8 +104,6 @@ def _each_call_in(new_scope: Callable[[], Scope], function: F) -> F:
         with new_scope():
             result = function(*args, **kwargs)
             snapshot = Snapshot()
-        if inspect.iscoroutine(result):
-            return await_in(snapshot.scope(), result)
         return keep_in(snapshot, result)
 
     return cast(F, lookalike(call, function))

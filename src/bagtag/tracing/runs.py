@@ -87,7 +87,7 @@ class Run(Step):
             attributes[names.MORE_METADATA] = more
 
         self.context, self._outer = context, outer
-        state = State(context, outer)
+        self.state = state = State(context, outer)
         state.run = self
         if carrier is None and state.carriers:
             carrier = state.carriers[0][0]  # Subgraphs and subagents are handed their parent's.
@@ -115,9 +115,9 @@ class Run(Step):
 
     def adopt_thread(self, thread_id: str | None) -> None:
         """Take the thread id that the framework made up, in place of one that this run made up."""
-        context, state, outer = self.context, self.scope.state, self._outer
+        context, state, outer = self.context, self.state, self._outer
         inherited = outer is not None and outer.context.thread_id == context.thread_id
-        if thread_id and state is not None and marks_of(context) & Mark.THREAD_GENERATED and not inherited:
+        if thread_id and marks_of(context) & Mark.THREAD_GENERATED and not inherited:
             fields = {**context.__dict__, "thread_id": thread_id}
             self.context = state.context = assemble(fields, marks_of(context), locker_of(context))
 
@@ -130,7 +130,7 @@ class Run(Step):
         scope, outer = self.scope, self._outer
         scope.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
         # The state refers to this run, and tasks that outlive the run keep the state.
-        del self.scope, self._outer
+        del self.scope, self.state, self._outer
         self.detail = None
         if outer is not None and outer.run is None and not scope.revoked:
             _last_here.set((outer.latest, self.trace_id, perf_counter()))

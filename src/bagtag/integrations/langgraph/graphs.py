@@ -10,6 +10,8 @@ from langgraph.errors import GraphInterrupt
 from pydantic import BaseModel
 
 from bagtag.context import carriers
+from bagtag.context.isolation import keep_in
+from bagtag.context.scope import Snapshot
 from bagtag.context.values import usable_id
 from bagtag.integrations import table
 from bagtag.integrations.langchain.neighbours import traced_elsewhere
@@ -31,6 +33,7 @@ def install(patches: Patches) -> None:
         "langgraph.pregel.remote",
         lambda: _wrap_runs(patches, "langgraph.pregel.remote:RemoteGraph", _begin_remote, _begin_remote),
     )
+    patches.wrap("langgraph.pregel.main:Pregel.astream_events", _remember_until_awaited)
     patches.wrap("langgraph.pregel._runner:run_with_retry", hooks.around_call(_begin_node))
     patches.wrap("langgraph.pregel._runner:arun_with_retry", hooks.around_acall(_begin_node))
     patches.wrap("langgraph.pregel._loop:PregelLoop._suppress_interrupt", _watch_for_pause)
@@ -56,6 +59,12 @@ def _unless_invoked(traced: Wrapper) -> Wrapper:
     return wrapper
 
 
+def _remember_until_awaited(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Version 3 makes its stream only when it is awaited."""
+    made = wrapped(*args, **kwargs)
+    return keep_in(Snapshot(), made) if kwargs.get("version") == "v3" else made
+
+
 def _begin(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> Run:
     config = checkpoints.thread_to_resume(graph, args, kwargs)
     found = _NOT_PAUSED if config is None else checkpoints.find_pause(graph, config)
@@ -74,19 +83,28 @@ def _abegin(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _begin_remote(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> Run:
-    return _start(streaming, graph, args, kwargs, remote=True)
+    """The context goes to a server, so it must hold only what the caller put there, even within a run."""
+    given = carriers.prepare(context := kwargs.get("context"))[1]
+    if type(context) is carriers.RunDict:
+        kwargs["context"] = context.shared
+    run = _run(streaming, graph, argument(args, kwargs, 1, "config"), _NOT_PAUSED, None, given)
+    run.state.carriers = ()
+    return run
 
 
 def _start(
-    streaming: bool,
-    graph: Any,
-    args: Args,
-    kwargs: Kwargs,
-    found: checkpoints.Found = _NOT_PAUSED,
-    *,
-    remote: bool = False,
+    streaming: bool, graph: Any, args: Args, kwargs: Kwargs, found: checkpoints.Found = _NOT_PAUSED
 ) -> Run:
-    config, bound = argument(args, kwargs, 1, "config") or {}, graph.config or {}
+    carrier = given = None
+    if (context := kwargs.get("context")) is not None:
+        context = _as_schema(context, graph.context_schema)
+        carrier, given = carriers.prepare(context, graph.context_schema)
+        kwargs["context"] = context if carrier is None else carrier
+    return _run(streaming, graph, argument(args, kwargs, 1, "config"), found, carrier, given)
+
+
+def _run(streaming: bool, graph: Any, config: Any, found: checkpoints.Found, carrier: Any, given: Any) -> Run:
+    config, bound = config or {}, graph.config or {}
     metadata = bound.get("metadata") or {}
     made_by = metadata.get("ls_integration")
     is_agent = made_by in ("langchain_create_agent", "deepagents")
@@ -95,18 +113,6 @@ def _start(
         str(config.get("run_name") or name)
     )
     silenced = made_by == "deepagents" and "deepagents" in table.switched_off()
-
-    # A remote graph sends its context to a server, which must get only what the caller put there.
-    carrier, given = None, None
-    if remote:
-        given = carriers.prepare(kwargs.get("context"))[1]
-    elif (context := kwargs.get("context")) is not None:
-        schema = graph.context_schema
-        context = kwargs["context"] = _as_schema(context, schema)
-        carrier, given = carriers.prepare(context, schema)
-        if carrier is not None:
-            kwargs["context"] = carrier
-
     run = Run(
         None if silenced else label,
         attributes,

@@ -6,8 +6,7 @@ from typing import Any
 
 from pydantic_ai import DeferredToolRequests
 
-from bagtag.context.isolation import Room, Source, aisolate
-from bagtag.context.request import await_in
+from bagtag.context.isolation import Room, Source, aisolate, keep_in
 from bagtag.context.scope import Snapshot, active_state
 from bagtag.guard import Guard
 from bagtag.integrations.patches import Patches
@@ -119,5 +118,5 @@ def _run_stream_events(wrapped: Any, agent: Any, args: Args, kwargs: Kwargs) -> 
     events, made_in = wrapped(*args, **kwargs), Snapshot(FRAMEWORK)
     # The run starts in a task of its own, at the first read.
     if (run_agent := getattr(events, "_run_agent", None)) is not None:
-        events._run_agent = lambda *args: await_in(made_in.scope(), run_agent(*args))
+        events._run_agent = lambda *args: keep_in(made_in, run_agent(*args))
     return events
