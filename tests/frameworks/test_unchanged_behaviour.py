@@ -7,6 +7,7 @@ import pytest
 from langchain_core.runnables import RunnableGenerator, RunnableLambda
 
 import bagtag
+from tests.support.processes import run_python
 
 pytestmark = pytest.mark.usefixtures("bagtag_spans")
 
@@ -54,3 +55,18 @@ async def test_a_stream_that_one_method_passes_to_another_is_one_run(bagtag_span
         stream, astream = chain.stream("a"), chain.astream("a")
     assert [*stream, *[chunk async for chunk in astream]] == ["u-123", "u-123"]
     assert bagtag_spans.tree() == "invoke_workflow who\n" * 2
+
+
+def test_a_models_event_stream_gives_no_new_warning():
+    # LangChain gives each warning once in a process.
+    done = run_python("""
+        import warnings
+        import bagtag
+        from bagtag.cli.demo.models import langchain_model
+
+        bagtag.setup()
+        model = langchain_model("hello")
+        with warnings.catch_warnings(action="error"):
+            print(model.stream_events("hi", version="v3").text)
+    """)
+    assert done.stdout == "hello\n"
