@@ -11,6 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider, sampling
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 import bagtag
+from bagtag import guard
 
 USER, SESSION, TAGS = "u-123", "s-456", ["beta", "support"]
 
@@ -70,16 +71,21 @@ def _request(request_id):
         yield
 
 
+def _set_up(content):
+    guard.strict = True  # A hook that failed quietly would look cheap.
+    bagtag.setup(capture_content=content)
+
+
 def ours(content=False, sampled=True):
     _, flush = _provider(sampler=None if sampled else sampling.ParentBased(sampling.ALWAYS_OFF))
-    bagtag.setup(capture_content=content)
+    _set_up(content)
     return Tracing(_request, flush)
 
 
 def ours_sending(variables, content=False):
     """With no provider of the application's: bagtag sends where `variables` say."""
     os.environ.update(variables)
-    bagtag.setup(capture_content=content)
+    _set_up(content)
     return Tracing(_request, bagtag.flush)
 
 

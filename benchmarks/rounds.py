@@ -30,14 +30,14 @@ class Estimate(NamedTuple):
 def interleave(timers: dict[object, Callable[[], float]], seconds: float, *, rest_slow=False):
     """The `Times` of each timer, from as many rounds as fit in `seconds`.
 
-    With `rest_slow`, one that takes three times as long as the quickest joins every fourth round. So large
+    With `rest_slow`, one that takes three times as long as the quickest joins every eighth round. So large
     a gap needs few rounds, and the time goes to the close comparisons.
     """
     times = {name: {} for name in timers}
     shuffler, deadline, number, slow = random.Random(0), monotonic() + seconds, 0, set()
     while number < FEWEST_ROUNDS or monotonic() < deadline:
         for name in shuffler.sample(list(timers), len(timers)):
-            if name not in slow or number % 4 == 0:
+            if name not in slow or number % 8 == 0:
                 times[name][number] = timers[name]()
         number += 1
         if rest_slow and number == FEWEST_ROUNDS:

@@ -1,6 +1,7 @@
 """The targets that need no peer: unsampled runs, streamed chunks, growth with size, and start-up."""
 
 import asyncio
+import compileall
 import os
 import subprocess
 import sys
@@ -134,9 +135,10 @@ def _start(variables, loaded=""):
 
 
 def start_up(seconds):
+    compileall.compile_dir(bagtag.__path__[0], quiet=1)  # As pip does, though not for an editable install.
     with TemporaryDirectory() as folder, receiver() as (url, _):
         local = {"BAGTAG_DB": os.path.join(folder, "spans.db")}
-        exporter = "import opentelemetry.exporter.otlp.proto.http.trace_exporter"
+        exporter = "import requests, opentelemetry.exporter.otlp.proto.http.trace_exporter"
         timers = {
             "To the local store": partial(_start, local),
             "To OTLP, its exporter loaded": partial(_start, contenders.otlp_variables(url), exporter),
