@@ -123,7 +123,8 @@ data = st.recursive(
 
 @given(data)
 def test_any_content_is_valid_json_within_the_limit(value):
-    for encoded in (content.encode([value]), content.encode_messages([{"parts": value}] * 3)):
+    message = content.message("tool", [content.tool_result_part("id", value), content.text_part(value)])
+    for encoded in (content.encode([value]), content.encode_messages([message] * 3)):
         assert len(encoded.encode()) <= content.MAX_BYTES
         assert json.loads(encoded)
 

@@ -158,7 +158,7 @@ async def aisolate(source: Source, snapshot: Snapshot) -> AsyncGenerator[Any, An
         if (preparing := room.run(source.prepare)) is not None:
             await wait(preparing)
         stream: AsyncGenerator[Any, Any] = room.run(source.open)
-        step = _first_step(stream)
+        step = first_step(stream)
         while True:
             try:
                 chunk = await wait(step)
@@ -182,7 +182,7 @@ async def aisolate(source: Source, snapshot: Snapshot) -> AsyncGenerator[Any, An
     room.leave(source)
 
 
-def _first_step(stream: AsyncGenerator[T, Any]) -> Awaitable[T]:
+def first_step(stream: AsyncGenerator[T, Any]) -> Awaitable[T]:
     """Start `stream` unseen by the event loop, which would close it at the same time as its wrapper does."""
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from bagtag.context.isolation import keep_in
 from bagtag.context.lookalike import lookalike
 from bagtag.context.merge import merge
-from bagtag.context.model import UNSET, RequestContext, assemble, from_keywords, locker_of
+from bagtag.context.model import UNSET, RequestContext, assemble, from_keywords, locker_of, marks_of
 from bagtag.context.scope import Scope, Snapshot, State, surroundings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,7 +20,15 @@ def open_scope(given: RequestContext | None) -> Scope:
     outer, base, adopted = surroundings(new_request=True)
     if given is not None and (arrive := locker_of(given).arrive):
         base = arrive(base)
-    state = State(merge(given, outer.context if outer else from_baggage(adopted) if adopted else None), outer)
+    enclosing = outer.context if outer else from_baggage(adopted) if adopted else None
+    if (
+        given is None
+        or enclosing is not None
+        or not (given.request_id and given.created_at)
+        or marks_of(given)
+    ):
+        given = merge(given, enclosing)
+    state = State(given, outer)
     return Scope(state, state.into(base))
 
 

@@ -90,12 +90,13 @@ class Scope:
     It takes ownership of `otel_context`.
     """
 
-    __slots__ = ("_outer_otel", "_token", "ended", "feeds", "otel", "outer", "revoked", "state")
+    __slots__ = ("_outer_otel", "_token", "ended", "feeds", "otel", "outer", "revoked", "run", "state")
 
     def __init__(
         self, state: State | None, otel_context: Context, *, ended: bool = False, feeds: str | None = None
     ) -> None:
         self.state = state
+        self.run: Any = state and state.run
         self.otel = otel_context
         self.outer: Scope | None = None
         self.ended = ended
@@ -144,6 +145,9 @@ class Scope:
         while top is not None and top is not self:
             top = top.outer
         return top is self
+
+
+NOWHERE = Scope(None, Context())
 
 
 def active() -> Scope | None:

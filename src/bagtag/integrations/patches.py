@@ -2,7 +2,9 @@
 
 import inspect
 from collections.abc import Callable
+from functools import update_wrapper
 from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 from bagtag.context.lookalike import lookalike
@@ -73,7 +75,22 @@ class Patches:
 
             return lookalike(function, original)
 
-        self.replace(target, wrap_method if "." in target.partition(":")[2] else wrap_function)
+        self.replace(target, wrap_method if _is_method(target) else wrap_function)
+
+    def trace(self, target: str, around: Callable[..., Any], begin: Any) -> None:
+        """Replace a function or method by `around(original, begin)`, from `tracing.hooks`."""
+
+        def make(original: Any) -> Any:
+            def bind_first(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+                return original.__get__(instance, type(instance))(*args, **kwargs)
+
+            # Other libraries' wrappers of a method learn its instance only by being bound.
+            is_proxy = _is_method(target) and type(original) is not FunctionType
+            return update_wrapper(
+                around(bind_first if is_proxy else original, begin, self._enabled), original
+            )
+
+        self.replace(target, make)
 
     def replace(self, target: str, make: Callable[[Any], Any]) -> None:
         """Put `make(original)` in place of what is at `"module:Class.name"`."""
@@ -98,3 +115,7 @@ class Patches:
         self._enabled.clear()
         while self._undo:
             self._undo.pop()()
+
+
+def _is_method(target: str) -> bool:
+    return "." in target.partition(":")[2]

@@ -1,6 +1,7 @@
 """A job in a thread pool belongs to the request that submitted it."""
 
-from functools import lru_cache
+import contextvars
+from functools import lru_cache, partial
 from typing import Any
 
 from opentelemetry.context import Context
@@ -24,7 +25,10 @@ def _submit(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
     # A job for another interpreter is pickled.
     if active_state() is None or not args or _pickles(executor.__class__):
         return wrapped(*args, **kwargs)
-    job = _in_this_request(args[0])
+    job = args[0]
+    # asyncio and LangChain submit `Context.run`, which brings the request itself.
+    if type(getattr(job.func if type(job) is partial else job, "__self__", None)) is not contextvars.Context:
+        job = _in_this_request(job)
     # A thread may start here, and inherit what is current for the rest of its life.
     scope, otel = SCOPE.set(None), OTEL.set(Context())
     try:

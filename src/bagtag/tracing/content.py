@@ -24,6 +24,8 @@ MAX_BYTES = 16 * 1024
 CUT = "…[cut]"
 
 _MAX_DEPTH = 16
+_SCALARS = (int, float, date, time, timedelta, Decimal, UUID)
+_COLLECTIONS = (list, tuple, set, frozenset)
 _MODES = {"no_content": False, "span_only": True, "event_only": False, "span_and_event": True} | env.FLAGS
 
 enabled = False
@@ -40,15 +42,18 @@ def encode(value: object) -> str:
         if len(data) > MAX_BYTES:
             return data[: MAX_BYTES - len(CUT.encode())].decode(errors="ignore") + CUT
         return data.decode()
-    return _json(value, MAX_BYTES).decode()
+    return _json(_bounded(value), MAX_BYTES).decode()
 
 
 def encode_messages(newest_first: Iterable[dict[str, Any]]) -> str:
-    """As many of the newest messages as fit, as a JSON array in their original order."""
+    """As many of the newest messages as fit, as a JSON array in their original order.
+
+    Build them with the functions below, which bound whatever came from the application.
+    """
     kept: list[bytes] = []
     room = MAX_BYTES - 1
     for message in newest_first:
-        encoded = _short_text(message) or _json(message, MAX_BYTES - 2)
+        encoded = _json(message, MAX_BYTES - 2)
         room -= len(encoded) + 1
         if room < 0:
             break
@@ -56,39 +61,39 @@ def encode_messages(newest_first: Iterable[dict[str, Any]]) -> str:
     return (b"[" + b",".join(reversed(kept)) + b"]").decode()
 
 
-def _short_text(message: dict[str, Any]) -> bytes | None:
-    """Most of a history is messages of one short text, which have nothing to cut and need no copy."""
-    if len(message) == 2 and type(message["role"]) is str and len(parts := message["parts"]) == 1:
-        text = parts[0].get("content")
-        if type(text) is str and len(text) < MAX_BYTES // 8:  # An escape makes a character six bytes.
-            try:
-                return to_json(message)
-            except PydanticSerializationError:
-                pass  # Half of a surrogate pair.
-    return None
-
-
 def message(role: str, parts: list[dict[str, Any]]) -> dict[str, Any]:
     return {"role": role, "parts": parts}
 
 
 def text_part(text: object) -> dict[str, Any]:
-    return {"type": "text", "content": text}
+    return {"type": "text", "content": _bounded(text)}
 
 
 def tool_call_part(call_id: object, name: object, arguments: object) -> dict[str, Any]:
-    return {"type": "tool_call", "id": call_id, "name": name, "arguments": arguments}
+    return {"type": "tool_call", "id": call_id, "name": name, "arguments": _bounded(arguments)}
 
 
 def tool_result_part(call_id: object, response: object) -> dict[str, Any]:
-    return {"type": "tool_call_response", "id": call_id, "response": response}
+    return {"type": "tool_call_response", "id": call_id, "response": _bounded(response)}
 
 
-def _json(value: object, limit: int) -> bytes:
+def _bounded(value: Any) -> Any:
+    """JSON data, of about `MAX_BYTES` characters at most, that stands for `value`."""
+    if type(value) is str and len(value) < MAX_BYTES:
+        return value
+    return _Cutter(MAX_BYTES).plain(value, 0)
+
+
+def _json(data: object, limit: int) -> bytes:
+    try:
+        encoded = to_json(data, inf_nan_mode="strings")
+    except PydanticSerializationError:  # Half of a surrogate pair, which the cutter mends.
+        encoded = bytes(limit + 1)
     # Characters only approximate bytes, since escapes and other scripts take several.
-    characters = limit - 64
-    while len(encoded := to_json(_Cutter(characters).plain(value, 0), inf_nan_mode="strings")) > limit:
+    characters = limit
+    while len(encoded) > limit:
         characters = characters * limit // len(encoded) - 64
+        encoded = to_json(_Cutter(characters).plain(data, 0), inf_nan_mode="strings")
     return encoded
 
 
@@ -107,12 +112,12 @@ class _Cutter:
             self._left -= len(value) + 4
             return value if value.isascii() else value.encode(errors="replace").decode()
         self._left -= 4
-        if value is None or isinstance(value, int | float | date | time | timedelta | Decimal | UUID):
+        if value is None or isinstance(value, _SCALARS):
             return value
         if isinstance(value, Enum):
             return self.plain(value.value, depth)
         if depth < _MAX_DEPTH:
-            if isinstance(value, list | tuple | set | frozenset):
+            if isinstance(value, _COLLECTIONS):
                 return self._items(value, depth + 1)
             if (fields := _fields(value)) is not None:
                 return self._pairs(fields, depth + 1)

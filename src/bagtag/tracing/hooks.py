@@ -13,9 +13,9 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Wrapper = Callable[[Any, Any, Args, Kwargs], Any]
 Begin = Callable[[Any, Args, Kwargs], Any]
-"""Given a call's instance, arguments and keywords, which it may change, starts a `Step` or returns `None`.
+"""Given a call's first argument, its others and its keywords, starts a `Step` or returns `None`.
 
-In an async wrapper it may return a coroutine that does so.
+It may change the keywords. In an async wrapper it may return a coroutine that does so.
 """
 
 _guard = Guard("starting to trace a call")
@@ -33,44 +33,48 @@ def start(begin: Begin, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         return None
 
 
-async def _started(starting: Awaitable[Step | None]) -> Step | None:
-    with _guard:
-        return await starting
-    return None
+def around_call(function: Any, begin: Begin, enabled: object = True) -> Any:
+    """`function`, traced while `enabled` is true. A method's instance is the first argument."""
 
-
-def around_call(begin: Begin) -> Wrapper:
-    def wrapper(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        step = start(begin, instance, args, kwargs)
-        if step is None:
-            return wrapped(*args, **kwargs)
+    def traced(*args: Any, **kwargs: Any) -> Any:
         try:
-            result = wrapped(*args, **kwargs)
+            step = begin(args[0], args[1:], kwargs) if enabled and args else None
+        except Exception as error:
+            _guard.report(error)
+            step = None
+        if step is None:
+            return function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
         except BaseException as error:
             step.end(error)
             raise
         step.end(None, result)
         return result
 
-    return wrapper
+    return traced
 
 
-def around_acall(begin: Begin) -> Wrapper:
-    async def wrapper(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        step = start(begin, instance, args, kwargs)
-        if type(step) is CoroutineType:
-            step = await _started(step)
-        if step is None:
-            return await wrapped(*args, **kwargs)
+def around_acall(function: Any, begin: Begin, enabled: object = True) -> Any:
+    async def traced(*args: Any, **kwargs: Any) -> Any:
         try:
-            result = await wrapped(*args, **kwargs)
+            step = begin(args[0], args[1:], kwargs) if enabled and args else None
+            if type(step) is CoroutineType:
+                step = await step
+        except Exception as error:
+            _guard.report(error)
+            step = None
+        if step is None:
+            return await function(*args, **kwargs)
+        try:
+            result = await function(*args, **kwargs)
         except BaseException as error:
             step.end(error)
             raise
         step.end(None, result)
         return result
 
-    return wrapper
+    return traced
 
 
 class TracedStream(Source):
@@ -92,7 +96,8 @@ class TracedStream(Source):
         return None
 
     async def _await(self, starting: Awaitable[Step | None]) -> None:
-        self._step = await _started(starting)
+        with _guard:
+            self._step = await starting
 
     def open(self) -> Any:
         self.on_chunk = getattr(self._step, "on_chunk", None)

@@ -16,13 +16,13 @@ from bagtag.context.merge import merge
 from bagtag.context.model import Mark, RequestContext, assemble, locker_of, marks_of
 from bagtag.context.request import from_baggage
 from bagtag.context.scope import (
+    NOWHERE,
     OTEL,
     SCOPE,
     SPAN_KEY,
     Scope,
     Snapshot,
     State,
-    active,
     active_state,
     current,
     surroundings,
@@ -188,11 +188,9 @@ class Watch:
 
 
 def current_run() -> Run | None:
-    scope = SCOPE.get()
-    if scope is not None and scope.revoked:
-        scope = active()
-    run: Run | None = None if scope is None or scope.state is None else scope.state.run
-    return run if run is not None and run.open else None
+    # A revoked scope needs no check: its run is either over, or is that of the scope around it.
+    run = (SCOPE.get() or NOWHERE).run
+    return run if run and run.open else None
 
 
 def trace_id() -> str | None:

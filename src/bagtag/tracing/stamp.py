@@ -63,13 +63,8 @@ def stamp(span: Any, state: State) -> None:
     """Make `span` part of the request: now, and again at its end if the request has changed by then."""
     # Other libraries hand out wrappers of the SDK's span, which pass private attributes on.
     if span.is_recording() and hasattr(span, "_attributes"):
-        _stamp(span, state, None)
-
-
-def _stamp(span: Any, state: State, own: dict[str, Any] | None) -> None:
-    attributes = state.stamp or attributes_of(state)
-    put(span, attributes if own is None else own | attributes)
-    span._attributes._bagtag = (state, attributes, own is not None)
+        put(span, attributes_of(state))
+        span._attributes._bagtag = (state, state.stamp, False)
 
 
 class StampingSpanProcessor(SpanProcessor):
@@ -78,11 +73,14 @@ class StampingSpanProcessor(SpanProcessor):
     def __init__(self) -> None:
         self.enabled = True
 
-    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+    def on_start(self, span: Any, parent_context: Context | None = None) -> None:
         state = active_state()
-        if state is not None and self.enabled:
-            own: Any = dict.pop(parent_context, OWN_KEY, None) if parent_context else None
-            _stamp(span, state, own)
+        if state is None or not self.enabled:
+            return
+        own: Any = dict.pop(parent_context, OWN_KEY, None) if parent_context else None
+        attributes = state.stamp or attributes_of(state)
+        put(span, own | attributes if own else attributes)
+        span._attributes._bagtag = (state, attributes, own is not None)
 
     def _on_ending(self, span: Span) -> None:
         held: Any = span._attributes

@@ -1,7 +1,7 @@
 """Chains. They have no common entry point, so each class that composes runnables is hooked."""
 
+from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from bagtag.context.isolation import is_isolated, keep_in
@@ -12,6 +12,8 @@ from bagtag.tracing import genai, hooks
 from bagtag.tracing.hooks import Args, Kwargs, Wrapper, argument
 from bagtag.tracing.runs import Run, current_run
 from bagtag.tracing.steps import Step
+
+_Hook = Callable[[str], None]
 
 _CHAINS = {
     "base": (
@@ -37,25 +39,30 @@ _LAZY_METHODS = (
 
 
 def install(patches: Patches) -> None:
-    stream = _traced_stream(hooks.around_stream(partial(_begin, True)))
-    astream = _traced_stream(hooks.around_astream(partial(_begin, True)))
-    call, acall = hooks.around_call(partial(_begin, False)), hooks.around_acall(partial(_begin, False))
-    traced = {"invoke": call, "batch": call, "stream": stream, "transform": stream}
-    traced |= {"ainvoke": acall, "abatch": acall, "astream": astream, "atransform": astream}
-    remembered: dict[str, Wrapper] = dict.fromkeys(_LAZY_METHODS, _remember)
-    for classes, wrappers in ((_CHAINS, traced), (_GO_BETWEENS, remembered)):
+    call, stream = partial(_begin, False), partial(_begin, True)
+    hooks_by_method: dict[tuple[str, ...], _Hook] = {
+        ("invoke", "batch"): partial(patches.trace, around=hooks.around_call, begin=call),
+        ("ainvoke", "abatch"): partial(patches.trace, around=hooks.around_acall, begin=call),
+        ("stream", "transform"): partial(patches.wrap, wrapper=_traced_stream(hooks.around_stream(stream))),
+        ("astream", "atransform"): partial(
+            patches.wrap, wrapper=_traced_stream(hooks.around_astream(stream))
+        ),
+    }
+    remember: dict[tuple[str, ...], _Hook] = {_LAZY_METHODS: partial(patches.wrap, wrapper=_remember)}
+    for classes, by_method in ((_CHAINS, hooks_by_method), (_GO_BETWEENS, remember)):
         for module, names in classes.items():
             path = f"langchain_core.runnables.{module}"
-            patches.after_import(path, partial(_wrap_own_methods, path, names, wrappers, patches))
+            patches.after_import(path, partial(_hook_own_methods, patches, path, names, by_method))
 
 
-def _wrap_own_methods(
-    module: str, classes: tuple[str, ...], wrappers: dict[str, Wrapper], patches: Patches
+def _hook_own_methods(
+    patches: Patches, module: str, classes: tuple[str, ...], by_method: dict[tuple[str, ...], _Hook]
 ) -> None:
-    for cls in classes:
-        if patches.find(f"{module}:{cls}"):
-            for method in wrappers.keys() & vars(getattr(import_module(module), cls)):
-                patches.wrap(f"{module}:{cls}.{method}", wrappers[method])
+    for name in classes:
+        if found := patches.find(f"{module}:{name}"):
+            for methods, hook in by_method.items():
+                for method in vars(found[2]).keys() & methods:
+                    hook(f"{module}:{name}.{method}")
 
 
 def _begin(streaming: bool, chain: Any, args: Args, kwargs: Kwargs) -> Step | None:

@@ -27,8 +27,8 @@ def install(patches: Patches) -> None:
 
 
 def _install_public(cls: str, operation: str, patches: Patches) -> None:
-    patches.wrap(f"{cls}.generate", hooks.around_call(partial(_begin_generate, operation)))
-    patches.wrap(f"{cls}.agenerate", hooks.around_acall(partial(_begin_generate, operation)))
+    patches.trace(f"{cls}.generate", hooks.around_call, partial(_begin_generate, operation))
+    patches.trace(f"{cls}.agenerate", hooks.around_acall, partial(_begin_generate, operation))
     patches.wrap(f"{cls}.stream", hooks.around_stream(partial(_begin_stream, operation, False)))
     patches.wrap(f"{cls}.astream", hooks.around_astream(partial(_begin_stream, operation, True)))
 
@@ -36,8 +36,8 @@ def _install_public(cls: str, operation: str, patches: Patches) -> None:
 def _install_chat(patches: Patches) -> None:
     cls = f"{_CHAT}:BaseChatModel"
     _install_public(cls, "chat", patches)
-    patches.wrap(f"{cls}._generate_with_cache", hooks.around_call(_begin_request))
-    patches.wrap(f"{cls}._agenerate_with_cache", hooks.around_acall(_begin_request))
+    patches.trace(f"{cls}._generate_with_cache", hooks.around_call, _begin_request)
+    patches.trace(f"{cls}._agenerate_with_cache", hooks.around_acall, _begin_request)
     # `stream_events(version="v3")` goes past all of the above.
     patches.wrap(f"{cls}.stream_events", _note_events)
     patches.wrap(f"{cls}._achat_model_stream_v3", _anote_request)

@@ -14,12 +14,12 @@ from bagtag.tracing.steps import Attributes, Step
 
 def install(patches: Patches) -> None:
     def tools() -> None:
-        patches.wrap("langchain_core.tools.base:BaseTool.run", hooks.around_call(_begin_tool))
-        patches.wrap("langchain_core.tools.base:BaseTool.arun", hooks.around_acall(_begin_tool))
+        patches.trace("langchain_core.tools.base:BaseTool.run", hooks.around_call, _begin_tool)
+        patches.trace("langchain_core.tools.base:BaseTool.arun", hooks.around_acall, _begin_tool)
 
     def retrievers() -> None:
-        patches.wrap("langchain_core.retrievers:BaseRetriever.invoke", hooks.around_call(_begin_retrieval))
-        patches.wrap("langchain_core.retrievers:BaseRetriever.ainvoke", hooks.around_acall(_begin_retrieval))
+        patches.trace("langchain_core.retrievers:BaseRetriever.invoke", hooks.around_call, _begin_retrieval)
+        patches.trace("langchain_core.retrievers:BaseRetriever.ainvoke", hooks.around_acall, _begin_retrieval)
 
     patches.after_import("langchain_core.tools.base", tools)
     patches.after_import("langchain_core.retrievers", retrievers)

@@ -34,14 +34,14 @@ def install(patches: Patches) -> None:
         lambda: _wrap_runs(patches, "langgraph.pregel.remote:RemoteGraph", _begin_remote, _begin_remote),
     )
     patches.wrap("langgraph.pregel.main:Pregel.astream_events", _remember_until_awaited)
-    patches.wrap("langgraph.pregel._runner:run_with_retry", hooks.around_call(_begin_node))
-    patches.wrap("langgraph.pregel._runner:arun_with_retry", hooks.around_acall(_begin_node))
+    patches.trace("langgraph.pregel._runner:run_with_retry", hooks.around_call, _begin_node)
+    patches.trace("langgraph.pregel._runner:arun_with_retry", hooks.around_acall, _begin_node)
     patches.wrap("langgraph.pregel._loop:PregelLoop._suppress_interrupt", _watch_for_pause)
 
 
 def _wrap_runs(patches: Patches, cls: str, begin: Any, abegin: Any) -> None:
-    patches.wrap(f"{cls}.invoke", hooks.around_call(partial(begin, False)))
-    patches.wrap(f"{cls}.ainvoke", hooks.around_acall(partial(abegin, False)))
+    patches.trace(f"{cls}.invoke", hooks.around_call, partial(begin, False))
+    patches.trace(f"{cls}.ainvoke", hooks.around_acall, partial(abegin, False))
     patches.wrap(f"{cls}.stream", _unless_invoked(hooks.around_stream(partial(begin, True))))
     patches.wrap(f"{cls}.astream", _unless_invoked(hooks.around_astream(partial(abegin, True))))
 
@@ -145,7 +145,8 @@ def _as_schema(context: Any, schema: Any) -> Any:
 
 
 def _thread_id(config: Mapping[str, Any]) -> str | None:
-    return usable_id((config.get("configurable") or config).get("thread_id"))
+    thread_id = (config.get("configurable") or config).get("thread_id")
+    return None if thread_id is None else usable_id(thread_id)
 
 
 class _Node:
@@ -163,11 +164,11 @@ class _Node:
             self._step.end(error)
 
 
-def _begin_node(_: None, args: Args, kwargs: Kwargs) -> Step | _Node | None:
+def _begin_node(task: Any, args: Args, kwargs: Kwargs) -> Step | _Node | None:
     run = current_run()
     if run is None or not run.recording or type(run.detail) is not checkpoints.GraphRun:
         return None
-    task, step = args[0], None
+    step = None
     if task.name not in run.detail.untraced_nodes and not traced_elsewhere(task.config.get("callbacks")):
         step = Step(*genai.node(task.name))
     return _Node(run, step) if run.detail.streaming else step

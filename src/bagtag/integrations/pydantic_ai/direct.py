@@ -39,7 +39,7 @@ def _begin(streaming: bool, model: Any, args: Args, kwargs: Kwargs) -> Step | No
     return step
 
 
-_request = hooks.around_acall(partial(_begin, False))
+_request = hooks.around_acall(lambda model, *a, **k: model.request(*a, **k), partial(_begin, False))
 
 
 @asynccontextmanager
@@ -66,7 +66,7 @@ class _Traced(WrapperModel):
         self._made_in = Snapshot()
 
     async def request(self, *args: Any, **kwargs: Any) -> Any:
-        return await _request(self.wrapped.request, self.wrapped, args, kwargs)
+        return await _request(self.wrapped, *args, **kwargs)
 
     def request_stream(self, *args: Any, **kwargs: Any) -> Any:
         return Isolated(_request_stream(self.wrapped, args, kwargs), self._made_in)

@@ -9,23 +9,18 @@ from bagtag import names
 from bagtag.integrations.patches import Patches
 from bagtag.tracing import content, genai, hooks
 from bagtag.tracing.hooks import Args, Kwargs, argument
-from bagtag.tracing.runs import Run, current_run
+from bagtag.tracing.runs import current_run
 from bagtag.tracing.steps import Attributes, Step
 
 
 def install(patches: Patches) -> None:
-    patches.wrap("pydantic_ai._agent_graph:model_request", hooks.around_acall(_begin_model))
+    patches.trace("pydantic_ai._agent_graph:model_request", hooks.around_acall, _begin_model)
     patches.wrap("pydantic_ai._agent_graph:model_request_stream", lambda *call: _ModelStream(*call))
-    patches.wrap("pydantic_ai.tool_manager:ToolManager.execute_tool_call", hooks.around_acall(_begin_tool))
-
-
-def _recording() -> Run | None:
-    run = current_run()
-    return run if run is not None and run.recording else None
+    patches.trace("pydantic_ai.tool_manager:ToolManager.execute_tool_call", hooks.around_acall, _begin_tool)
 
 
 def _begin_tool(manager: Any, args: Args, kwargs: Kwargs) -> Step | None:
-    if _recording() is None:
+    if (run := current_run()) is None or not run.recording:
         return None
     call = argument(args, kwargs, 0, "validated").call
     described = genai.tool(call.tool_name, call.tool_call_id)
@@ -43,10 +38,10 @@ def _describe_result(result: Any) -> Attributes:
     return {} if value is None else {names.TOOL_RESULT: content.encode(value)}
 
 
-def _begin_model(_: None, args: Args, kwargs: Kwargs) -> Step | None:
-    if _recording() is None:
+def _begin_model(model: Any, args: Args, kwargs: Kwargs) -> Step | None:
+    if (run := current_run()) is None or not run.recording:
         return None
-    step = Step(*describe_request(argument(args, kwargs, 0, "model"), kwargs["request_context"].messages))
+    step = Step(*describe_request(model, kwargs["request_context"].messages))
     step.describe = describe_response
     return step
 
@@ -79,10 +74,11 @@ def describe_response(response: Any, first_chunk: float | None = None) -> Attrib
 
 class _ModelStream:
     def __init__(self, wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> None:
-        self._native, self._args, self._kwargs = wrapped(*args, **kwargs), args, kwargs
+        self._native, self._kwargs = wrapped(*args, **kwargs), kwargs
+        self._model = argument(args, kwargs, 0, "model")
 
     async def __aenter__(self) -> Any:
-        self._step = step = hooks.start(_begin_model, None, self._args, self._kwargs)
+        self._step = step = hooks.start(_begin_model, self._model, (), self._kwargs)
         started = perf_counter()
         try:
             self._stream = stream = await self._native.__aenter__()

@@ -1,13 +1,15 @@
 """Keeps a streamed run in the request that made it, and its context away from the reader."""
 
 import sys
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from types import TracebackType
 from typing import Any
 
 from pydantic_ai import DeferredToolRequests
 
-from bagtag.context.isolation import Room, Source, aisolate, keep_in
-from bagtag.context.scope import Snapshot, active_state
+from bagtag.context.isolation import Room, first_step, keep_in
+from bagtag.context.scope import OTEL, SCOPE, Scope, Snapshot, active_state
 from bagtag.guard import Guard
 from bagtag.integrations.patches import Patches
 from bagtag.integrations.pydantic_ai.runs import FRAMEWORK, infer_name, mark_pause
@@ -73,17 +75,6 @@ def _run_to_enter(result: Any) -> Snapshot | None:
     return None if snapshot is None or snapshot.state is active_state() else snapshot
 
 
-class _Reading(Source):
-    __slots__ = ("_result",)
-
-    def __init__(self, stream: Any, result: Any) -> None:
-        super().__init__(stream)
-        self._result = result
-
-    def close(self, error: BaseException | None) -> None:
-        _after_reading(self._result, error)
-
-
 def _after_reading(result: Any, error: BaseException | None) -> None:
     if (run := current_run()) is None or run.detail is None:
         return
@@ -97,7 +88,28 @@ def _after_reading(result: Any, error: BaseException | None) -> None:
 
 def _read_stream(wrapped: Any, result: Any, args: Args, kwargs: Kwargs) -> Any:
     stream, snapshot = wrapped(*args, **kwargs), _run_to_enter(result)
-    return stream if snapshot is None else aisolate(_Reading(stream, result), snapshot)
+    return stream if snapshot is None else _read_in(snapshot.scope(), stream, result)
+
+
+async def _read_in(scope: Scope, stream: Any, result: Any) -> AsyncIterator[Any]:
+    """Visits the run for each chunk. A `Room` would copy the variables that PydanticAI sets at every one."""
+    step = first_step(stream)
+    async with aclosing(stream):
+        while True:
+            request, span = SCOPE.set(scope), OTEL.set(scope.otel)
+            try:
+                chunk = await step
+            except StopAsyncIteration:
+                _after_reading(result, None)
+                return
+            except Exception as error:
+                _after_reading(result, error)
+                raise
+            finally:
+                SCOPE.reset(request)
+                OTEL.reset(span)
+            yield chunk
+            step = anext(stream)
 
 
 async def _read(wrapped: Any, result: Any, args: Args, kwargs: Kwargs) -> Any:
