@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import AsyncIterator
-from contextlib import aclosing
 from types import TracebackType
 from typing import Any
 
@@ -94,7 +93,7 @@ def _read_stream(wrapped: Any, result: Any, args: Args, kwargs: Kwargs) -> Any:
 async def _read_in(scope: Scope, stream: Any, result: Any) -> AsyncIterator[Any]:
     """Visits the run for each chunk. A `Room` would copy the variables that PydanticAI sets at every one."""
     step = first_step(stream)
-    async with aclosing(stream):
+    try:
         while True:
             request, span = SCOPE.set(scope), OTEL.set(scope.otel)
             try:
@@ -110,6 +109,9 @@ async def _read_in(scope: Scope, stream: Any, result: Any) -> AsyncIterator[Any]
                 OTEL.reset(span)
             yield chunk
             step = anext(stream)
+    finally:
+        scope.ended = True
+        await stream.aclose()
 
 
 async def _read(wrapped: Any, result: Any, args: Args, kwargs: Kwargs) -> Any:
