@@ -37,6 +37,33 @@ def test_every_integration_has_an_entry_point():
     assert ours == {f"bagtag_{name}": name for name in table.INTEGRATIONS}
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        "fastapi",
+        "mcp.server",
+        "deepagents",
+        "langgraph.pregel.remote",
+        "pydantic_ai.direct",
+        "celery.bin.worker",
+        "opentelemetry.instrumentation.utils",
+    ],
+)
+def test_libraries_that_import_each_other_after_setup_are_all_hooked(first):
+    done = run_python(f"""
+        import sys, bagtag
+        from bagtag.integrations import table
+        bagtag.setup()
+        import {first}
+        hooks = [sorted(patches.active) for patches in table.enabled.values()]
+        bagtag.shutdown()
+        bagtag.setup()
+        assert hooks == [sorted(patches.active) for patches in table.enabled.values()]
+        assert type(sys.modules["{first}"].__loader__).__name__ == "SourceFileLoader"
+    """)
+    assert not done.stderr
+
+
 def only_bagtag(*also_off):
     points = importlib.metadata.entry_points(group="opentelemetry_instrumentor")
     others = [point.name for point in points if not point.name.startswith("bagtag_")]

@@ -5,6 +5,9 @@ import gc
 from contextlib import aclosing, suppress
 
 import pytest
+from fastapi import Depends, FastAPI
+from fastapi.responses import StreamingResponse
+from fastapi.testclient import TestClient
 from opentelemetry import trace
 
 import bagtag
@@ -228,3 +231,30 @@ async def test_a_graphs_version_3_event_streams_keep_their_request(bagtag_spans)
         )
     assert len(list(events)) == len([event async for event in await awaitable])
     assert (values(bagtag_spans, "user.id"), outcomes(bagtag_spans)) == ({"maker"}, ["completed"] * 2)
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_work_between_the_chunks_of_a_fastapi_response_is_in_the_requests_trace(
+    framework, kind, bagtag_spans
+):
+    if (framework, kind) == (PydanticAI, "sync"):
+        pytest.skip("PydanticAI's sync stream must stay on one thread, and Starlette reads it on several")
+    agent, app = framework(), FastAPI()
+
+    def format_chunk(chunk):
+        with own_span("between"):
+            return agent.text_of(chunk)
+
+    @app.get("/", dependencies=[Depends(lambda: bagtag.identify(user_id="u"))])
+    async def chat():
+        body = (
+            map(format_chunk, agent.stream())
+            if kind == "sync"
+            else (format_chunk(c) async for c in agent.astream())
+        )
+        return StreamingResponse(body)
+
+    assert TestClient(app).get("/", headers={"X-Request-ID": "r"}).text.endswith("the answer is done")
+    assert len(bagtag_spans.named("between")) >= 4
+    assert len({span.context.trace_id for span in bagtag_spans}) == 1
+    assert (values(bagtag_spans, "bagtag.request_id"), values(bagtag_spans, "user.id")) == ({"r"}, {"u"})

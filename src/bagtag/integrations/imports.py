@@ -6,7 +6,6 @@ wrapt does this too, but importing it takes most of the time that set-up is allo
 import sys
 import threading
 from collections.abc import Callable
-from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -17,13 +16,34 @@ _lock = threading.Lock()
 
 def after_import(name: str, loaded: Callable[[], None]) -> None:
     with _lock:
-        if name not in sys.modules:
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        importing = type(spec) in (ModuleSpec, _Importing) and getattr(spec, "_initializing", False)
+        if importing or name not in sys.modules:
             _waiting.setdefault(name, []).append(loaded)
             if _finder not in sys.meta_path:
                 sys.meta_path.insert(0, _finder)
+            if importing:
+                spec.__class__ = _Importing
             return
-    import_module(name)  # Waits, if another thread is in the middle of it.
     loaded()
+
+
+def _announce(name: str) -> None:
+    with _lock:
+        waiting = _waiting.pop(name, ())
+    for loaded in waiting:
+        loaded()
+
+
+class _Importing(ModuleSpec):
+    """For a module that is half imported, as FastAPI is when Starlette has loaded. Its loader is running."""
+
+    def __setattr__(self, key: str, value: object) -> None:
+        super().__setattr__(key, value)
+        if key == "_initializing" and not value:
+            self.__class__ = ModuleSpec  # type: ignore[assignment]
+            if self.name in sys.modules:
+                _announce(self.name)
 
 
 class _Finder:
@@ -59,10 +79,7 @@ class _Loader:
         if spec.loader is self:
             module.__loader__ = spec.loader = self._loader
         self._loader.exec_module(module)
-        with _lock:
-            waiting = _waiting.pop(spec.name, ())
-        for loaded in waiting:
-            loaded()
+        _announce(spec.name)
 
 
 _finder = _Finder()
