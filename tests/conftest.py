@@ -1,4 +1,6 @@
+import atexit
 import os
+import socket
 import tempfile
 
 import pytest
@@ -11,9 +13,12 @@ for name in list(os.environ):
     if name.startswith(("OTEL_", "LANGFUSE_", "LANGSMITH_", "LOGFIRE_", "FOUNDRY_", "BAGTAG_")):
         del os.environ[name]
 _data_home = tempfile.TemporaryDirectory(prefix="bagtag-tests-")
+_refusing = socket.socket()  # Bound, so that the port is ours, but not listening.
+_refusing.bind(("127.0.0.1", 0))
+atexit.register(_refusing.close)
 os.environ.update(
     LANGSMITH_TRACING="false",
-    LANGFUSE_BASE_URL="http://127.0.0.1:9",
+    LANGFUSE_BASE_URL=f"http://127.0.0.1:{_refusing.getsockname()[1]}",
     LOGFIRE_SEND_TO_LOGFIRE="false",
     PYDANTIC_AI_NO_BANNER="1",
     PYDANTIC_AI_NO_VERSION_CHECK="1",

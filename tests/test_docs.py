@@ -2,6 +2,7 @@
 
 import re
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -16,6 +17,8 @@ def blocks(page):
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run(page, tmp_path):
+    if "import logfire" in "".join(blocks(page)) and find_spec("logfire") is None:
+        pytest.skip("logfire is not installed")
     (script := tmp_path / "page.py").write_text("\n".join(blocks(page)))
     done = run(sys.executable, script, cwd=tmp_path, BAGTAG_DB=tmp_path / "spans.db")
     assert "Traceback" not in done.stderr

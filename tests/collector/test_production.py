@@ -150,7 +150,7 @@ def test_an_application_gets_in_with_the_standard_variables(production, backend,
 
 @pytest.mark.parametrize("missing", ["COLLECTOR_TOKEN", "BACKEND_URL"])
 def test_a_missing_setting_is_refused(settings, missing):
-    env = settings | {"BACKEND_URL": "http://127.0.0.1:9"}
+    env = settings | {"BACKEND_URL": f"http://127.0.0.1:{free_port()}"}
     del env[missing]
     command = require("otelcol-contrib"), "validate", "--config", CONFIGS / "production.yaml"
     done = run(*command, check=False, **env)
