@@ -2,9 +2,11 @@
 
 import asyncio
 import gc
+import inspect
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
 
@@ -27,6 +29,8 @@ APPROVERS = {
     "per call": lambda script: approvals.by_middleware(None, script, interrupt_mode="per_call")[0],
     "deep, with a checkpointer": lambda script: approvals.in_a_deep_agent(InMemorySaver(), script)[0],
 }
+if "interrupt_mode" not in inspect.signature(HumanInTheLoopMiddleware).parameters:
+    del APPROVERS["per call"]
 
 
 @pytest.fixture(params=APPROVERS)

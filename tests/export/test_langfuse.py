@@ -218,12 +218,19 @@ def test_no_credential_crosses_between_destinations(program, ingest, collector, 
     (tmp_path / "client.pem").touch()
     program(
         """
+        import os, requests
+
+        def send(session, request, **options):
+            if request.url.startswith(os.environ["LANGFUSE_BASE_URL"] + "/"):
+                certificates.append((options["verify"], options["cert"]))
+            return native(session, request, **options)
+
+        certificates, native, requests.Session.send = [], requests.Session.send, send
         provider.connect()
         with run():
             pass
         assert provider.flush(60)
-        session = provider.destinations()[1]._exporter.exporter._client._transport._session
-        assert (session.verify, session.cert) == (True, None)
+        assert len(certificates) == 1 and "client.pem" not in str(certificates)
         """,
         **ingest.env,
         **collector.env,

@@ -4,6 +4,7 @@ import importlib
 import inspect
 
 import pytest
+from langgraph.pregel._loop import SyncPregelLoop
 
 import bagtag
 from bagtag.cli.demo.models import langchain_model
@@ -16,7 +17,7 @@ PRIVATE = {
     "run_with_retry": LangGraph,
     "arun_with_retry": LangGraph,
     "_suppress_interrupt": LangGraph,
-    "_put_checkpoint_after_previous": LangGraph,
+    next(name for name in vars(SyncPregelLoop) if name.endswith("_after_previous")): LangGraph,
     "_generate_with_cache": LangGraph,
     "_agenerate_with_cache": LangGraph,
     "_achat_model_stream_v3": LangGraph,

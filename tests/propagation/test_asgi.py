@@ -3,6 +3,7 @@ import json
 import logging
 from contextlib import ExitStack
 from contextvars import copy_context
+from importlib.util import find_spec
 
 import httpx
 import pytest
@@ -11,7 +12,6 @@ from fastapi import BackgroundTasks, Depends, FastAPI, Request, WebSocket
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind
 from starlette.applications import Starlette
-from starlette.middleware.opentelemetry import OpenTelemetryMiddleware
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 from starlette.testclient import TestClient
@@ -56,7 +56,9 @@ def build(request):
     def build(**by_hand):
         app = (Starlette if "starlette" in kind else FastAPI)(routes=ROUTES)
         if kind == "starlette-otel":
-            app.add_middleware(OpenTelemetryMiddleware)
+            app.add_middleware(
+                pytest.importorskip("starlette.middleware.opentelemetry").OpenTelemetryMiddleware
+            )
         if by_hand:
             app.add_middleware(RequestContextMiddleware, **by_hand)
         if kind == "mounted":
@@ -78,7 +80,8 @@ def build(request):
             app = asgi.OpenTelemetryMiddleware(app)
         return TestClient(app, raise_server_exceptions=False)
 
-    build.server_span = kind != "starlette"
+    instrumented = "stock" in kind or kind == "starlette-otel"
+    build.server_span = instrumented or (kind != "starlette" and find_spec("fastapi.telemetry") is not None)
     with ExitStack() as stack:
         yield build
 

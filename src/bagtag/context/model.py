@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationInfo, field_validator
+from pydantic import VERSION, BaseModel, ConfigDict, Field, PrivateAttr, ValidationInfo, field_validator
 
 from bagtag.context import values
 
@@ -81,7 +81,10 @@ def now() -> datetime:
 class RequestContext(BaseModel):
     """Metadata about one execution: which request it is, and for whom. The model never sees it."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True)
+    # Before 2.14, pydantic cannot dump an instance of an unbuilt model, as LangChain does with a carrier.
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=VERSION >= "2.14"
+    )
 
     EMPTY: ClassVar[RequestContext]
     """The context outside any request: falsy, with every field unset."""

@@ -28,11 +28,13 @@ def exporter(url: str) -> Explained:
 def isolated_exporter(url: str, headers: dict[str, str], where: str, keys: str) -> Explained:
     """An exporter that takes nothing from the standard variables, which are for another back end."""
     session = requests.Session()
-    explained = _explain(session, where, keys, {"headers": {"content-type": _PROTOBUF, **headers}})
+    own = {"headers": {"content-type": _PROTOBUF, **headers}, "verify": True, "cert": None}
+    explained = _explain(session, where, keys, own)
     explained.exporter = trace_exporter.OTLPSpanExporter(
         url, timeout=10, compression=Compression.NoCompression, session=session
     )
-    session.verify, session.cert = True, None
+    # The exporter has put the standard variables' headers or client certificate on the session.
+    session.headers, session.cert = requests.utils.default_headers(), None
     session.auth = lambda request: request  # Or `requests` would put a .netrc entry in place of the keys.
     return explained
 
@@ -40,11 +42,11 @@ def isolated_exporter(url: str, headers: dict[str, str], where: str, keys: str) 
 def _explain(session: Any, where: str, keys: str, overrides: dict[str, Any]) -> Explained:
     explained = Explained()
 
-    def request(**options: Any) -> Any:
+    def request(*args: Any, **options: Any) -> Any:
         # Unless it is given with each request, REQUESTS_CA_BUNDLE overrides the certificate that was set.
-        options["verify"] = session.verify
+        options = {"verify": session.verify, **options, "allow_redirects": False, **overrides}
         try:
-            response = type(session).request(session, **options | overrides)
+            response = type(session).request(session, *args, **options)
         except requests.RequestException as error:
             raise explained.fail(_unanswered(error, where)) from None
         if failure := _refusal(response, where, keys):

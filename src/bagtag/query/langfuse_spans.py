@@ -102,7 +102,7 @@ def _from_columns(row: ObservationV2) -> dict[str, Any]:
         names.PARENT_ID: metadata.get("parent_id"),
         names.USER_ID: row.user_id,
         names.SESSION_ID: row.session_id,
-        names.REQUEST_MODEL: row.model,
+        names.REQUEST_MODEL: getattr(row, "model", None),  # The 4.x client has it only if it was sent.
         names.INPUT_TOKENS: read,
         names.OUTPUT_TOKENS: written,
     }

@@ -42,7 +42,9 @@ class GraphRun:
 def install(patches: Patches) -> None:
     # This late, the context reaches the checkpointer alone, and no stream chunk or callback.
     for loop in ("SyncPregelLoop", "AsyncPregelLoop"):
-        patches.wrap(f"langgraph.pregel._loop:{loop}._put_checkpoint_after_previous", _save)
+        cls, former = f"langgraph.pregel._loop:{loop}", "_checkpointer_put_after_previous"  # Early 1.2.
+        older = (found := patches.find(cls)) and hasattr(found[2], former)
+        patches.wrap(f"{cls}.{former if older else '_put_checkpoint_after_previous'}", _save)
 
 
 def _save(wrapped: Any, loop: Any, args: Args, kwargs: Kwargs) -> Any:
