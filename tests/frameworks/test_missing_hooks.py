@@ -17,6 +17,8 @@ PRIVATE = {
     "run_with_retry": LangGraph,
     "arun_with_retry": LangGraph,
     "_suppress_interrupt": LangGraph,
+    "_apregel_stream_v3": LangGraph,
+    "map_debug_checkpoint": LangGraph,
     next(name for name in vars(SyncPregelLoop) if name.endswith("_after_previous")): LangGraph,
     "_generate_with_cache": LangGraph,
     "_agenerate_with_cache": LangGraph,

@@ -45,6 +45,7 @@ def install(patches: Patches) -> None:
         cls, former = f"langgraph.pregel._loop:{loop}", "_checkpointer_put_after_previous"  # Early 1.2.
         older = (found := patches.find(cls)) and hasattr(found[2], former)
         patches.wrap(f"{cls}.{former if older else '_put_checkpoint_after_previous'}", _save)
+    patches.wrap("langgraph.pregel._loop:map_debug_checkpoint", _hide)
 
 
 def _save(wrapped: Any, loop: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -57,6 +58,14 @@ def _save(wrapped: Any, loop: Any, args: Args, kwargs: Kwargs) -> Any:
             if "source" in metadata:
                 args = (*before, {**metadata, pauses.KEY: run.detail.saved}, versions)
     return wrapped(*args, **kwargs)
+
+
+def _hide(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    """A resumed stream shows the checkpoint that it loaded, and its reader may be another user."""
+    for chunk in wrapped(*args, **kwargs):
+        with _saving:
+            chunk["metadata"] = {key: value for key, value in chunk["metadata"].items() if key != pauses.KEY}
+        yield chunk
 
 
 def thread_to_resume(graph: Any, args: Args, kwargs: Kwargs) -> Config | None:

@@ -33,7 +33,7 @@ def install(patches: Patches) -> None:
         "langgraph.pregel.remote",
         lambda: _wrap_runs(patches, "langgraph.pregel.remote:RemoteGraph", _begin_remote, _begin_remote),
     )
-    patches.wrap("langgraph.pregel.main:Pregel.astream_events", _remember_until_awaited)
+    patches.wrap("langgraph.pregel.main:Pregel._apregel_stream_v3", _remember_until_awaited)
     patches.trace("langgraph.pregel._runner:run_with_retry", hooks.around_call, _begin_node)
     patches.trace("langgraph.pregel._runner:arun_with_retry", hooks.around_acall, _begin_node)
     patches.wrap("langgraph.pregel._loop:PregelLoop._suppress_interrupt", _watch_for_pause)
@@ -60,9 +60,11 @@ def _unless_invoked(traced: Wrapper) -> Wrapper:
 
 
 def _remember_until_awaited(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Version 3 makes its stream only when it is awaited."""
-    made = wrapped(*args, **kwargs)
-    return keep_in(Snapshot(), made) if kwargs.get("version") == "v3" else made
+    """Version 3 of `astream_events` makes its stream only when it is awaited.
+
+    A wrapper of the public method would take the caller's place in its deprecation warning.
+    """
+    return keep_in(Snapshot(), wrapped(*args, **kwargs))
 
 
 def _begin(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> Run:
