@@ -86,7 +86,7 @@ def test_anonymous_callers_do_not_share_the_sessions_store(hosted, spans):
 
 
 def test_it_agrees_with_the_platforms_sdk():
-    pytest.importorskip("azure.ai.agentserver.core._platform_headers")
+    pytest.importorskip("azure.ai.agentserver.core")
     run_python(
         """
         import bagtag
