@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 from bagtag.context.scope import OTEL, SCOPE, Snapshot
 
 T = TypeVar("T")
+OnChunk = Callable[[Any], Any]
+"""Is given each chunk, and must not raise. It may return another function, to be given the rest."""
 _Tokens = dict[ContextVar[Any], Token[Any]]
 
 
@@ -26,7 +28,7 @@ class Source:
 
     def __init__(self, stream: Any = None) -> None:
         self._stream = stream
-        self.on_chunk: Callable[[Any], None] | None = None
+        self.on_chunk: OnChunk | None = None
 
     def prepare(self) -> Awaitable[None] | None:
         """Called at the first read. An async stream awaits the result, if there is one."""
@@ -41,14 +43,19 @@ class Source:
 
 
 class Room:
-    """A stream's own `Context`, kept in step with its reader's."""
+    """A stream's own `Context`, kept in step with its reader's.
 
-    __slots__ = ("_given", "_inner", "_reader", "_scope", "_seen", "_taken", "_versions", "run")
+    A context keeps its values in one immutable map, which `get_referents` finds, so the map's identity
+    tells whether any has changed. `==` would compare the application's objects, and take a new list for
+    the old one. The loops that run for each chunk test that themselves, to save calling `sync`.
+    """
+
+    __slots__ = ("_given", "_reader", "_scope", "_seen", "_taken", "inner", "inner_map", "reader_map", "run")
 
     def __init__(self, snapshot: Snapshot) -> None:
         # It starts empty because a variable can only be unset with the token that first set it.
-        self._inner = Context()
-        self.run = self._inner.run
+        self.inner = Context()
+        self.run = self.inner.run
         self._scope = snapshot.scope()
         self._given: _Tokens = {}
         self._taken: _Tokens = {}
@@ -58,18 +65,15 @@ class Room:
         self._remember()
 
     def _remember(self) -> None:
-        self._reader, self._seen = copy_context(), self._inner.copy()
-        self._versions = get_referents(self._reader, self._seen)
+        self._reader, self._seen = copy_context(), self.inner.copy()
+        self.reader_map, self.inner_map = get_referents(self._reader, self._seen)
 
     def sync(self) -> None:
-        # A context keeps its values in one immutable map, so the map's identity tells whether any has
-        # changed. `==` would compare the application's objects, and take a new list for the old one.
         reader = copy_context()
-        versions = get_referents(reader, self._inner)
-        if versions[0] is not self._versions[0]:
+        if get_referents(reader)[0] is not self.reader_map:
             self.run(_carry, reader, self._reader, self._given)
-        elif versions[1] is not self._versions[1]:
-            _carry(self._inner, self._seen, self._taken)
+        elif get_referents(self.inner)[0] is not self.inner_map:
+            _carry(self.inner, self._seen, self._taken)
         else:
             return
         self._remember()
@@ -80,21 +84,28 @@ class Room:
         self._scope.close()
         self.sync()
 
-    @types.coroutine
-    def wait(self, awaitable: Any) -> Generator[Any, Any, Any]:
+    async def wait(self, awaitable: Any) -> Any:
         """Await a coroutine, or one step of an async generator, inside the room."""
-        resume, value = awaitable.send, None
+        try:
+            return await self.go_on(awaitable, self.run(awaitable.send, None))
+        except StopIteration as done:
+            return done.value
+
+    @types.coroutine
+    def go_on(self, awaitable: Any, waiting_for: Any) -> Generator[Any, Any, Any]:
+        """The rest of `wait`, once `awaitable` has been suspended."""
+        send = awaitable.send
         while True:
+            try:
+                resume, value = send, (yield waiting_for)
+            except BaseException as thrown:
+                resume, value = awaitable.throw, thrown
             try:
                 waiting_for = self.run(resume, value)
             except StopIteration as done:
                 return done.value
             finally:
                 value = None
-            try:
-                resume, value = awaitable.send, (yield waiting_for)
-            except BaseException as thrown:
-                resume, value = awaitable.throw, thrown
 
 
 def _carry(now: Context, before: Context, tokens: _Tokens) -> None:
@@ -116,32 +127,35 @@ def _carry(now: Context, before: Context, tokens: _Tokens) -> None:
 
 def isolate(source: Source, snapshot: Snapshot) -> Generator[Any, Any, Any]:
     room = Room(snapshot)
-    run, sync = room.run, room.sync
+    run, inner = room.run, room.inner
     value = None
     try:
         run(source.prepare)
         stream: Generator[Any, Any, Any] = run(source.open)
         resume: Callable[[Any], Any] = stream.send
+        on_chunk = source.on_chunk
         while True:
             try:
                 chunk = run(resume, value)
             except StopIteration as done:
                 result = done.value
                 break
-            if source.on_chunk is not None:
-                source.on_chunk(chunk)
-            sync()
+            if on_chunk is not None:
+                on_chunk = on_chunk(chunk) or on_chunk
+            if get_referents(inner)[0] is not room.inner_map:
+                room.sync()
             try:
                 value = yield chunk
             except GeneratorExit:
-                sync()
+                room.sync()
                 run(stream.close)
                 raise
             except BaseException as thrown:
                 resume, value = stream.throw, thrown
             else:
                 resume = stream.send
-            sync()
+            if get_referents(copy_context())[0] is not room.reader_map:
+                room.sync()
     except BaseException as error:
         room.leave(source, error)
         raise
@@ -153,29 +167,34 @@ def isolate(source: Source, snapshot: Snapshot) -> Generator[Any, Any, Any]:
 
 async def aisolate(source: Source, snapshot: Snapshot) -> AsyncGenerator[Any, Any]:
     room = Room(snapshot)
-    wait, sync = room.wait, room.sync
+    run, inner = room.run, room.inner
     try:
-        if (preparing := room.run(source.prepare)) is not None:
-            await wait(preparing)
-        stream: AsyncGenerator[Any, Any] = room.run(source.open)
-        step = first_step(stream)
+        if (preparing := run(source.prepare)) is not None:
+            await room.wait(preparing)
+        stream: AsyncGenerator[Any, Any] = run(source.open)
+        step: Any = first_step(stream)
+        on_chunk = source.on_chunk
         while True:
             try:
-                chunk = await wait(step)
+                chunk = await room.go_on(step, run(step.send, None))
+            except StopIteration as done:  # The chunk was ready.
+                chunk = done.value
             except StopAsyncIteration:
                 break
-            if source.on_chunk is not None:
-                source.on_chunk(chunk)
-            sync()
+            if on_chunk is not None:
+                on_chunk = on_chunk(chunk) or on_chunk
+            if get_referents(inner)[0] is not room.inner_map:
+                room.sync()
             try:
                 step = stream.asend((yield chunk))
             except GeneratorExit:
-                sync()
-                await wait(stream.aclose())
+                room.sync()
+                await room.wait(stream.aclose())
                 raise
             except BaseException as thrown:
                 step = stream.athrow(thrown)
-            sync()
+            if get_referents(copy_context())[0] is not room.reader_map:
+                room.sync()
     except BaseException as error:
         room.leave(source, error)
         raise

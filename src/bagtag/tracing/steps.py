@@ -8,6 +8,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode
 
 from bagtag import names
+from bagtag.context.isolation import OnChunk
 from bagtag.context.scope import OTEL, SPAN_KEY
 from bagtag.guard import Guard
 from bagtag.tracing import failures, tracer
@@ -25,8 +26,7 @@ class Step:
     span: Span = INVALID_SPAN
     describe: Callable[[Any], Attributes] | None = None
     """Gives attributes from the result, which is `None` for a stream or a failure."""
-    on_chunk: Callable[[Any], None] | None = None
-    """Is given each chunk of a stream. It must not raise."""
+    on_chunk: OnChunk | None = None
 
     def __init__(
         self, name: str, attributes: Attributes, kind: SpanKind = SpanKind.INTERNAL, subject: object = None

@@ -55,7 +55,7 @@ def _start(
     step, reply = calls.start(run, described, model, streaming=streaming), Reply()
     step.describe = reply.describe
     if streaming:
-        step.on_chunk = reply.add
+        step.on_chunk = reply.add_first
     return step, reply
 
 

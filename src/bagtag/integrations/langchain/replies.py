@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from bagtag import names
+from bagtag.context.isolation import OnChunk
 from bagtag.tracing import content, genai
 from bagtag.tracing.steps import Attributes
 
@@ -22,10 +23,10 @@ class Reply:
         self._first_chunk: float | None = None
         self._chunks: list[Any] = []
 
-    def add(self, chunk: Any) -> None:
-        if self._first_chunk is None:
-            self._first_chunk = perf_counter() - self._started
+    def add_first(self, chunk: Any) -> OnChunk:
+        self._first_chunk = perf_counter() - self._started
         self._chunks.append(chunk)
+        return self._chunks.append
 
     def time_first_token(self, run_manager: Any) -> None:
         """A model may stream within `invoke`, and then tells only its run manager of each token."""
