@@ -10,13 +10,15 @@ from pathlib import Path
 import pytest
 
 from bagtag import query
-from bagtag.export.local import LocalExporter, StoreError, default_path
+from bagtag.export.local import LocalExporter
+from bagtag.export.local_format import StoreError, default_path
 from tests.query.stories import Recording, ids, refund
 from tests.support.processes import environment, eventually, run_python
 
 PRELUDE = """
 import os, sys
-from bagtag.export.local import LocalExporter, StoreError
+from bagtag.export.local import LocalExporter
+from bagtag.export.local_format import StoreError
 from tests.query.stories import Recording, ids
 
 exporter = LocalExporter(sys.argv[1])

@@ -115,7 +115,7 @@ def _neighbours() -> Iterator[Finding]:
 
 
 def _destinations() -> Iterator[Finding]:
-    if (env.text("OTEL_SDK_DISABLED") or "").lower() == "true":
+    if provider.is_disabled():
         yield Finding(
             _NOTE, "nowhere", "OTEL_SDK_DISABLED is true. Tools and services still get the context."
         )

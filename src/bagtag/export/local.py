@@ -18,9 +18,7 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from bagtag import names
 from bagtag.export import local_format as store
-from bagtag.export.local_format import StoreError, default_path
-
-__all__ = ["LocalExporter", "StoreError", "default_path"]
+from bagtag.export.copies import attributes_of
 
 MAX_BYTES = 1024**3
 
@@ -48,7 +46,7 @@ class LocalExporter(SpanExporter):
     """
 
     def __init__(self, path: Path | None = None, *, max_bytes: int = MAX_BYTES) -> None:
-        self.path = default_path() if path is None else store.full_path(path)
+        self.path = store.default_path() if path is None else store.full_path(path)
         self._max_bytes = max_bytes
         self._db: sqlite3.Connection | None = None
         self._inode = 0
@@ -69,7 +67,7 @@ class LocalExporter(SpanExporter):
                     self._trim(db)
             except (sqlite3.Error, OSError) as error:
                 self.shutdown()
-                raise StoreError(
+                raise store.StoreError(
                     f"cannot write to {self.path} ({error}); fix that, or set BAGTAG_DB to another file"
                 ) from error
         return SpanExportResult.SUCCESS
@@ -138,7 +136,7 @@ def _encode(spans: Sequence[ReadableSpan]) -> tuple[list[tuple[Any, ...]], list[
     """The parameters of `_ADD_BUNDLE` and of `_ADD_CHUNK`."""
     groups: defaultdict[tuple[str, str | None], list[ReadableSpan]] = defaultdict(list)
     for span in spans:
-        attributes = _attributes(span)
+        attributes = attributes_of(span)
         if request_id := attributes.get(names.REQUEST_ID):
             parent_id = attributes.get(names.PARENT_ID)
             groups[store.key_of(request_id), store.key_of(parent_id) if parent_id else None].append(span)
@@ -149,11 +147,6 @@ def _encode(spans: Sequence[ReadableSpan]) -> tuple[list[tuple[Any, ...]], list[
         bundles.append((key, max(span.start_time or 0 for span in group), _labels(group)))
         chunks.append((parent_key, zlib.compress(_to_json(list(map(_row, group))).encode(), 1), key))
     return bundles, chunks
-
-
-def _attributes(span: ReadableSpan) -> Mapping[str, Any]:
-    # The public mapping is read key by key through two Python layers, which is far slower than its dict.
-    return getattr(span._attributes, "_dict", span._attributes) or {}
 
 
 def _row(span: ReadableSpan) -> tuple[Any, ...]:
@@ -168,7 +161,7 @@ def _row(span: ReadableSpan) -> tuple[Any, ...]:
         span.status.status_code.value,
         span.status.description,
         span.resource.attributes.get("service.name"),
-        _attributes(span),
+        attributes_of(span),
         [(f"{link.context.trace_id:032x}", f"{link.context.span_id:016x}") for link in span.links],
         [(event.name, event.timestamp, event.attributes or {}) for event in span.events],
     )
@@ -178,7 +171,7 @@ def _labels(spans: list[ReadableSpan]) -> str:
     labels = set()
     seen: dict[str, object] = {}
     for span in spans:
-        for name, value in _attributes(span).items():
+        for name, value in attributes_of(span).items():
             # The spans of a request mostly hold the very same objects.
             if seen.get(name) is value:
                 continue
@@ -193,7 +186,7 @@ def _labels(spans: list[ReadableSpan]) -> str:
         if not span.status.is_ok:
             # bagtag's other spans are all inside a run, which may recover from their failure.
             ours = span.instrumentation_scope and span.instrumentation_scope.name == names.SCOPE
-            if not ours or names.RUN_OUTCOME in _attributes(span):
+            if not ours or names.RUN_OUTCOME in attributes_of(span):
                 labels.add(store.FAILED_LABEL)
     return store.storable("".join(sorted(labels)))
 

@@ -37,6 +37,10 @@ class _Connection:
 _now = _Connection()
 
 
+def is_disabled() -> bool:
+    return (env.text("OTEL_SDK_DISABLED") or "").lower() == "true"
+
+
 def connect(tracer_provider: trace.TracerProvider | None = None, *, export: bool = True) -> None:
     """Join `tracer_provider`, or the application's, or make one that gives way to the application's.
 
@@ -45,7 +49,7 @@ def connect(tracer_provider: trace.TracerProvider | None = None, *, export: bool
     and leaves everything as it was.
     """
     with _lock:
-        if (env.text("OTEL_SDK_DISABLED") or "").lower() == "true":
+        if is_disabled():
             return
         export = export and _now.export
         variables = settings.fingerprint() if export else _now.variables

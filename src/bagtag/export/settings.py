@@ -71,7 +71,7 @@ def _standard(name: str) -> Route:
 def _local(applies: Callable[[Surroundings], bool]) -> Route:
     from bagtag.export import local, local_format
 
-    path = local.default_path()
+    path = local_format.default_path()
 
     def check() -> None:
         """Looks without making the file, which would hide that nothing was ever recorded."""

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from functools import update_wrapper
 from importlib import import_module
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bagtag.context.lookalike import lookalike
 from bagtag.guard import Guard, warn_once
 from bagtag.integrations import imports
 
-Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
-"""Called with the wrapped function, its instance, and the call's arguments and keywords."""
+if TYPE_CHECKING:
+    from bagtag.tracing.hooks import Wrapper
 
 
 class Patches:
@@ -58,7 +58,7 @@ class Patches:
             warn_once(f"bagtag cannot hook %s in this version of {self._name}; see `bagtag doctor`", target)
             return None
 
-    def wrap(self, target: str, wrapper: Wrapper) -> None:
+    def wrap(self, target: str, wrapper: "Wrapper") -> None:
         """Wrap the method at `"module:Class.name"`, or the function at `"module:name"`."""
         enabled = self._enabled
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from bagtag import names
 from bagtag.query.matching import as_text
-from bagtag.query.model import BackendError, Event, Filters, Span, SpanRef
+from bagtag.query.model import EPOCH, BackendError, Event, Filters, Span, SpanRef, time_at
 from bagtag.query.remote import RefusedError, Remote
 
 DEFAULT_URL = "http://localhost:16686"
@@ -23,7 +23,6 @@ PAGE = 200
 MAX_TRACES = 20_000
 """How many traces one search reads through."""
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _CLOCK_SKEW = timedelta(hours=1)
 
@@ -90,8 +89,8 @@ class JaegerReader:
         Jaeger has no paging, and does not say which traces it leaves out of a full answer. So a stretch of
         time that fills one is asked for again in two parts.
         """
-        bounds = (max(since, _EPOCH), datetime.now(UTC) + _CLOCK_SKEW)
-        first, last = ((time - _EPOCH) // _MICROSECOND for time in bounds)
+        bounds = (max(since, EPOCH), datetime.now(UTC) + _CLOCK_SKEW)
+        first, last = ((time - EPOCH) // _MICROSECOND for time in bounds)
         stretches = [(first, last, PAGE)] if first <= last else []
         read = 0
         while stretches:
@@ -177,10 +176,6 @@ def _hex(text: str, digits: int) -> str:
     return f"{int(text, 16):0{digits}x}"
 
 
-def _time(nanoseconds: str) -> datetime:
-    return _EPOCH + int(nanoseconds) // 1000 * _MICROSECOND
-
-
 def _value(typed: dict[str, Any]) -> Any:
     match typed:
         case {"intValue": number}:
@@ -211,13 +206,13 @@ def _span(span: dict[str, Any], service: str | None) -> Span:
         *_ref(span),
         parent_span_id=_hex(span["parentSpanId"], 16) if span.get("parentSpanId") else None,
         name=str(span.get("name", "")),
-        start=_time(span["startTimeUnixNano"]),
-        end=_time(span["endTimeUnixNano"]),
+        start=time_at(span["startTimeUnixNano"]),
+        end=time_at(span["endTimeUnixNano"]),
         status="error" if status.get("code") == 2 else "ok",
         attributes=attributes,
         links=tuple(_ref(link) for link in span.get("links", ()) if link.get("spanId")),
         events=tuple(
-            Event(event.get("name", ""), _time(event.get("timeUnixNano", "0")), _attributes(event))
+            Event(event.get("name", ""), time_at(event.get("timeUnixNano", "0")), _attributes(event))
             for event in span.get("events", ())
         ),
         status_message=status.get("message") or None,

@@ -5,14 +5,11 @@ import sqlite3
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from bagtag import names
 from bagtag.export import local_format as store
-from bagtag.query.model import BackendError, Event, Filters, Span, SpanRef
-
-_EPOCH = datetime.fromtimestamp(0, UTC)
+from bagtag.query.model import BackendError, Event, Filters, Span, SpanRef, time_at
 
 
 class LocalReader:
@@ -87,10 +84,6 @@ class LocalReader:
             raise BackendError(f"Cannot read the local store at {self._path}: {error}") from error
 
 
-def _time(nanoseconds: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=nanoseconds // 1000)
-
-
 def _span(row: list[Any]) -> Span:
     trace_id, span_id, parent, name, start, end, code, message, service, attributes, links, events = row
     return Span(
@@ -98,12 +91,12 @@ def _span(row: list[Any]) -> Span:
         span_id=span_id,
         parent_span_id=parent,
         name=str(name),
-        start=_time(start),
-        end=_time(end),
+        start=time_at(start),
+        end=time_at(end),
         status="error" if code == store.STATUS_ERROR else "ok",
         attributes=attributes,
         links=tuple(SpanRef(*link) for link in links),
-        events=tuple(Event(name, _time(time), values) for name, time, values in events),
+        events=tuple(Event(name, time_at(time), values) for name, time, values in events),
         status_message=message,
         service=service,
     )

@@ -3,10 +3,16 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
 from bagtag import names
+
+EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def time_at(nanoseconds: int | str) -> datetime:
+    return EPOCH + timedelta(microseconds=int(nanoseconds) // 1000)
 
 
 class BackendError(Exception):

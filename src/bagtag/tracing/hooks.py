@@ -12,6 +12,7 @@ from bagtag.tracing.steps import Step
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Wrapper = Callable[[Any, Any, Args, Kwargs], Any]
+"""Called with the wrapped function, its instance, and the call's arguments and keywords."""
 Begin = Callable[[Any, Args, Kwargs], Any]
 """Given a call's first argument, its others and its keywords, starts a `Step` or returns `None`.
 
