@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Self
 from urllib.parse import quote, unquote, unquote_to_bytes
 
@@ -51,22 +52,29 @@ def parse(header: str) -> dict[str, str]:
     if len(header) > MAX_BYTES:
         header = header[: MAX_BYTES + 1].rpartition(",")[0]
     members: dict[str, str] = {}
-    for entry in header.replace("\t", " ").split(",", MAX_FOREIGN_MEMBERS)[:MAX_FOREIGN_MEMBERS]:
-        name, equals, rest = entry.partition("=")
-        name = name.strip(" ")
-        if equals and len(entry) <= MAX_MEMBER_BYTES and rest.isascii() and rest.isprintable():
-            value = rest.partition(";")[0].strip()
+    entries = header.replace("\t", " ").split(",", MAX_FOREIGN_MEMBERS)[:MAX_FOREIGN_MEMBERS]
+    for entry in entries if _is_well_formed(header) else filter(_is_well_formed, entries):
+        written, equals, value = entry.partition("=")
+        name, is_ours = _read_name(written)
+        if equals and name:
+            value = (value.partition(";")[0] if ";" in value else value).strip()
             if "%" in value:
                 value = unquote_to_bytes(value).decode(errors="replace")
-            if name in _ESSENTIAL or name == names.TAGS:
-                members[name] = value
-            elif not _is_token(name):
-                continue
-            elif names.is_context_name(name):
-                members[unquote(name)] = value
-            else:
-                members[name] = Member.of(value, entry.strip())
+            members[name] = value if is_ours else Member.of(value, entry.strip())
     return members
+
+
+def _is_well_formed(text: str) -> bool:
+    return len(text) <= MAX_MEMBER_BYTES and text.isascii() and text.isprintable()
+
+
+@lru_cache(maxsize=256)
+def _read_name(written: str) -> tuple[str | None, bool]:
+    """The name, or `None` if it is not one, and whether it is part of a request context."""
+    name = written.strip(" ")
+    if not _is_token(name):
+        return None, False
+    return (unquote(name), True) if names.is_context_name(name) else (name, False)
 
 
 def write(members: Mapping[str, object]) -> str:
@@ -140,18 +148,18 @@ def outgoing_fields(context: RequestContext) -> dict[str, Any]:
     return context.__dict__ | {name: None for name, mark in Mark.OF_FIELD.items() if mark & hidden}
 
 
-def context_in(members: Mapping[str, str]) -> RequestContext:
-    """The context that `members` describe. A value that a context could not hold counts as missing."""
-    fields = {**UNSET, "created_at": now()}
+def context_in(members: Mapping[str, str], request_id: str | None) -> RequestContext:
+    """The rest of the context, from `members`. A value that a context could not hold counts as missing."""
+    fields = {**UNSET, "created_at": now(), "request_id": request_id}
     metadata = {}
     for name, value in members.items():
         if name in _FIELD_OF:
-            fields[_FIELD_OF[name]] = values.usable_id(value)
+            if name != names.REQUEST_ID:
+                fields[_FIELD_OF[name]] = values.usable_id(value)
         elif name.startswith(names.METADATA_PREFIX):
             metadata[name.removeprefix(names.METADATA_PREFIX)] = _value_of(value)
         elif name == names.TAGS:
             fields["tags"] = _tags_of(value)
-    fields["request_id"] = request_id_in(members)
     if metadata:
         fields["metadata"] = values.clean_metadata(metadata, limited=False)  # 1e999 is read as infinity.
     return assemble(fields, Mark.SESSION_FROM_CALLER if fields["session_id"] else 0)
@@ -179,6 +187,7 @@ def _value_of(text: str) -> Any:
         return text
 
 
+@lru_cache(maxsize=256)
 def _tags_of(text: str) -> tuple[str, ...]:
     tags = _value_of(text)
     usable = map(values.usable_id, tags if isinstance(tags, list) else text.split(","))

@@ -55,11 +55,10 @@ def extract(headers: Mapping[Any, Any] | Iterable[tuple[Any, Any]] | None) -> Re
     """
     found = read(headers or ())
     members = encoding.parse(found.get("baggage", ""))
-    if request_id := request_id_of(members, found):
-        members[names.REQUEST_ID] = request_id
-    if not members and "traceparent" not in found:
+    request_id = request_id_of(members, found)
+    if not (members or request_id or "traceparent" in found):
         return EMPTY
-    context = encoding.context_in(members)
+    context = encoding.context_in(members, request_id)
     locker_of(context).arrive = partial(arrive, found, members)
     return context
 

@@ -85,7 +85,7 @@ class Inbound(State):
         self.headers, self.trusted, self.foundry = headers, trusted, foundry
         members = encoding.parse(headers["baggage"]) if "baggage" in headers else {}
         theirs = encoding.foreign(members)
-        self._langfuse = {name: value for name, value in theirs.items() if name.startswith("langfuse_")}
+        self._langfuse = theirs and {k: value for k, value in theirs.items() if k.startswith("langfuse_")}
         self.holds_received = len(members) - len(theirs) > (names.REQUEST_ID in members)
         """Whether the application holds a caller's identity in headers that it might forward unawares."""
         base, first = self._surroundings(), self.context is EMPTY
@@ -111,28 +111,31 @@ class Inbound(State):
 
     def _believe(self, members: Mapping[str, str]) -> None:
         request_id = request_id_of(members, self.headers) or self.context.request_id or new_id()
-        fields = {**UNSET, "request_id": request_id, "created_at": self.context.created_at or now()}
+        fields = {"request_id": request_id, "created_at": self.context.created_at or now()}
         offered = None
         if self.trusted and self.holds_received:
-            offered = encoding.context_in({**members, names.REQUEST_ID: request_id})
+            offered = encoding.context_in(members, request_id)
             fields["parent_id"] = offered.parent_id
         if self.foundry:
             call_id = self.headers.get(CALL_ID_HEADER, "").strip()
             fields["call_id"] = call_id if _is_call_id(call_id) else None
             fields["session_id"] = usable_id(env.text("FOUNDRY_AGENT_SESSION_ID"))
             if user_id := usable_id(self.headers.get(USER_HEADER)):
-                platform = {**fields, "user_id": user_id}
+                platform = {**UNSET, **fields, "user_id": user_id}
                 offered = merge(
                     assemble(platform, Mark.USER_FROM_FOUNDRY | Mark.SESSION_FROM_CALLER), offered
                 )
         self._offered = offered
-        self._lasting = assemble(fields, Mark.SESSION_FROM_CALLER if fields["session_id"] else 0)
+        self._lasting = fields
         """What is true of the request whoever turns out to be asking."""
 
     def _merged(self) -> RequestContext:
-        if self._identified is None and not self.foundry:
-            return self._lasting if self._offered is None else self._offered
-        return merge(self._identified, self._offered, self._lasting)
+        alone = self._identified is None and not self.foundry
+        if alone and self._offered is not None:
+            return self._offered
+        fields = UNSET | self._lasting
+        lasting = assemble(fields, Mark.SESSION_FROM_CALLER if fields["session_id"] else 0)
+        return lasting if alone else merge(self._identified, self._offered, lasting)
 
     def identify(self, given: RequestContext) -> None:
         """Lay `given` over the headers, and over what earlier calls said."""

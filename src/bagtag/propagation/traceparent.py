@@ -36,7 +36,9 @@ def trace_headers() -> dict[str, str]:
 
 def continuing(base: Context, headers: Mapping[str, str]) -> Context:
     """`base` with the span that `headers` name, unless it has a span already."""
-    if "traceparent" not in headers or trace.get_current_span(base).get_span_context().is_valid:
+    if "traceparent" not in headers or (
+        SPAN_KEY in base and trace.get_current_span(base).get_span_context().is_valid
+    ):
         return base
     if not headers.get("tracestate", "").isprintable():  # It would be logged as it is.
         headers = {"traceparent": headers["traceparent"]}
