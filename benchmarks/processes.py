@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import threading
 import traceback
+from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -112,22 +113,31 @@ def _serve(pipe, contender, workload):
 
 
 class Process:
-    """`contender` is a function of `contenders`, with its arguments bound."""
+    """`contender` is a function of `contenders`, with its arguments bound.
+
+    Two processes that do the same work differ by a percent or so for as long as they live. So the rounds
+    go to `workload.copies` of them in turn.
+    """
 
     def __init__(self, contender, workload):
-        self._pipe, theirs = _forks.Pipe()
-        self._process = _forks.Process(target=_serve, args=(theirs, contender, workload), daemon=True)
-        self._process.start()
-        theirs.close()
+        self._copies = deque()
+        for _ in range(workload.copies):
+            pipe, theirs = _forks.Pipe()
+            process = _forks.Process(target=_serve, args=(theirs, contender, workload), daemon=True)
+            process.start()
+            theirs.close()
+            self._copies.append((pipe, process))
 
     def _ask(self, method):
-        self._pipe.send(method)
-        if isinstance(answer := self._pipe.recv(), Exception):
+        self._copies.rotate()
+        pipe, _ = self._copies[0]
+        pipe.send(method)
+        if isinstance(answer := pipe.recv(), Exception):
             raise answer
         return answer
 
     def warm_up(self):
-        return self._ask("warm_up")
+        return [self._ask("warm_up") for _ in range(len(self._copies))][-1]
 
     def round(self):
         return self._ask("round")
@@ -136,9 +146,10 @@ class Process:
         return self
 
     def __exit__(self, *error):
-        self._process.kill()
-        self._process.join()
-        self._pipe.close()
+        for pipe, process in self._copies:
+            process.kill()
+            process.join()
+            pipe.close()
 
 
 @contextmanager

@@ -82,7 +82,7 @@ def chunks(seconds):
         ("PydanticAI", workloads.pydantic_stream),
     ):
         times, _ = _added(
-            contenders.ours, [Workload(title, build, n, runs=1) for n in (few, many)], seconds / 2
+            contenders.ours, [Workload(title, build, n, runs=1, copies=7) for n in (few, many)], seconds / 2
         )
         figures[title] = estimate(*times, of=lambda short, long: (long - short) / (many - few) * 1e3)
     figures["Decorated generator"] = apart(_generator_chunk, False, seconds / 50)

@@ -34,6 +34,8 @@ class Workload(NamedTuple):
     """In one round. A machine's speed drifts, so short rounds pair better."""
     together: bool = False
     """Whether the runs of a round are concurrent."""
+    copies: int = 3
+    """Of each contender's process. A long run needs more, as it adds little to a large time."""
 
 
 @tool
@@ -134,6 +136,6 @@ WORKLOADS = {
     "async": Workload("The same, async", async_agent),
     "history": Workload("The same, 100 messages", agent, 100),
     "graph": Workload("10-node graph", graph, 10),
-    "stream": Workload("500-token async stream", graph_stream, 500, runs=1),
+    "stream": Workload("500-token async stream", graph_stream, 500, runs=1, copies=7),
     "pydantic-ai": Workload("PydanticAI: 2 model calls, 1 tool", pydantic_run),
 }

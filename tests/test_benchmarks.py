@@ -27,7 +27,7 @@ SPANS = {
 @pytest.fixture(scope="module")
 def record():
     def record(contender, name):
-        with Process(contender, WORKLOADS[name]._replace(runs=1)) as process:
+        with Process(contender, WORKLOADS[name]._replace(runs=1, copies=1)) as process:
             return peers.decode(process.warm_up())
 
     with patch.dict(os.environ):
