@@ -1,4 +1,4 @@
-"""Measure what bagtag costs. With no arguments, every section runs, in about twenty minutes."""
+"""Measure what bagtag costs. With no arguments, every section runs, in about fifteen minutes."""
 
 import argparse
 from functools import partial
