@@ -151,7 +151,7 @@ class JaegerReader:
 
 def _may_match(attributes: dict[str, Any], filters: Filters) -> bool:
     """Tests one of the conditions that Jaeger cannot. Different spans of a request may meet the others."""
-    if filters.failed:
+    if filters.failed:  # Jaeger's memory storage reads the tag `error=true` as false.
         return attributes.get("otel.status_code") == "ERROR" or attributes.get("error") is True
     if filters.tags:
         return filters.tags[0] in _tags(attributes.get(names.TAGS, ()))
