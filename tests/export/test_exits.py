@@ -139,6 +139,33 @@ def test_multiprocessing_children_send_their_spans_once(program, collector, meth
     assert len({span["span_id"] for span in collector.spans}) == len(collector.spans)
 
 
+def test_an_idle_pool_worker_ends_though_the_signal_does_not_interrupt_its_wait(program, collector):
+    """That happens by chance when the signal comes just before the wait, and always in another thread."""
+    program(
+        """
+        import multiprocessing.pool, signal, threading
+        provider.connect()
+
+        def task():
+            emit("task")
+            threading.Timer(0.3, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()
+
+        context = multiprocessing.get_context("fork")
+        tasks, results = context.SimpleQueue(), context.SimpleQueue()
+        worker = context.Process(target=multiprocessing.pool.worker, args=[tasks, results])
+        worker.start()
+        tasks.put((0, 0, task, (), {}))
+        worker.join(15)
+        ended_by = worker.exitcode
+        worker.kill()
+        assert ended_by == -signal.SIGTERM, ended_by
+        """,
+        **collector.env,
+        **NEVER,
+    )
+    assert collector.names == ["task"]
+
+
 def test_a_pool_can_still_terminate_a_task_that_is_stuck_in_c(program, collector):
     program(
         """

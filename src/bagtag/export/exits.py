@@ -1,7 +1,7 @@
 """Sends the last spans however the process ends, without holding it up for long.
 
-`atexit` is not enough. Forked children leave by `os._exit`, uvicorn by raising the signal that
-stopped it, and the workers of a `multiprocessing.Pool` are terminated.
+`atexit` is not enough. Forked children leave by `os._exit`, and uvicorn by raising the signal that
+stopped it.
 """
 
 import atexit
@@ -122,47 +122,6 @@ def _finish_if_fatal(number: int) -> None:
     if number in (signal.SIGTERM, signal.SIGINT) and signal.getsignal(number) == signal.SIG_DFL:
         finish()
         begun = False  # A container's first process outlives the signal.
-
-
-def watch_pool_worker() -> bool:
-    """In a worker of a `multiprocessing.Pool`, finish on SIGTERM. False if it is too early to tell.
-
-    The handler is there only between tasks. Python runs none during a call into C, so one that was
-    always there would stop `Pool.terminate()` from ending a task that is stuck.
-    """
-    if (processes := sys.modules.get("multiprocessing.process")) is None:
-        return True
-    process = processes.current_process()
-    if getattr(getattr(process, "_target", None), "__module__", None) != "multiprocessing.pool":
-        return not hasattr(process, "_inheriting")
-    tasks, results = process._args[0]._reader, process._args[1]._writer
-    if "send_bytes" in vars(results):
-        return True
-    receive, send = tasks.recv_bytes, results.send_bytes
-
-    def send_result(data: bytes) -> None:
-        _swap_handler(signal.SIG_DFL, _terminate)
-        send(data)
-
-    def receive_task() -> Any:
-        data = receive()
-        if len(data) > 4:  # Anything shorter is a pickled `None`, which tells the worker to leave.
-            _swap_handler(_terminate, signal.SIG_DFL)
-        return data
-
-    tasks.recv_bytes, results.send_bytes = receive_task, send_result
-    return True
-
-
-def _swap_handler(old: Any, new: Any) -> None:
-    if signal.getsignal(signal.SIGTERM) == old:
-        signal.signal(signal.SIGTERM, new)
-
-
-def _terminate(number: int, frame: object) -> None:
-    finish()
-    signal.signal(number, signal.SIG_DFL)
-    os.kill(os.getpid(), number)
 
 
 def _after_fork() -> None:

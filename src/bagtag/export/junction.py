@@ -10,7 +10,7 @@ from typing import Any
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
-from bagtag.export import exits, langfuse
+from bagtag.export import exits, langfuse, pools
 from bagtag.export.destination import Destination
 from bagtag.export.neighbours import Neighbour, parts_of
 from bagtag.export.settings import Route, Surroundings
@@ -119,7 +119,7 @@ class Junction(SpanProcessor):
     def _catch_up(self) -> None:
         processors = self._group._span_processors
         self.refresh()
-        if not self._stamping.enabled or exits.watch_pool_worker():
+        if not self._stamping.enabled or pools.watch_worker():
             self._seen = processors
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:

@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from bagtag import env
-from bagtag.export import exits, otlp
+from bagtag.export import exits, otlp, pools
 from bagtag.export.destination import Destination
 from bagtag.export.langfuse_mapping import Mapper, choose, is_chosen, pass_sdk_filter
 from bagtag.export.neighbours import is_langfuse_sdk, parts_of
@@ -122,7 +122,7 @@ class LangfuseSpanProcessor(SpanProcessor):
         if processors is not self._seen:
             self._seen = processors
             self._beside_sdk = any(is_langfuse_sdk(part) for p in processors for part in parts_of(p))
-            exits.watch_pool_worker()
+            pools.watch_worker()
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         with _guard:
