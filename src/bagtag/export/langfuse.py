@@ -19,43 +19,52 @@ from bagtag.guard import Guard
 from bagtag.tracing.stamp import StampingSpanProcessor
 
 CLOUD = "https://cloud.langfuse.com"
+KEYS = ("LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY")
 
 _guard = Guard("preparing a span for Langfuse")
 
 
 def is_configured() -> bool:
-    keys = env.text("LANGFUSE_PUBLIC_KEY") or env.text("LANGFUSE_SECRET_KEY")
-    return keys is not None and env.flag("LANGFUSE_TRACING_ENABLED", True)
+    return any(map(env.text, KEYS)) and env.flag("LANGFUSE_TRACING_ENABLED", True)
+
+
+def address(given: str | None, given_as: str) -> tuple[str, str]:
+    """The name of the setting that decides Langfuse's address, and the address."""
+    if given:
+        return given_as, given.strip()
+    name = next(filter(env.text, ("LANGFUSE_BASE_URL", "LANGFUSE_HOST")), "LANGFUSE_BASE_URL")
+    return name, env.text(name) or CLOUD
+
+
+def keys_advice(setting: str) -> str:
+    """What to check when Langfuse refuses the keys, at the address from `setting`."""
+    return f"{' and '.join(KEYS)}, and that {setting} is the project's region"
 
 
 def destination(
     public_key: str | None = None, secret_key: str | None = None, base_url: str | None = None
 ) -> tuple[Destination, Callable[[], object]]:
     """The destination, with variables for what is not given, and a function that imports its exporter."""
-    keys = {"LANGFUSE_PUBLIC_KEY": public_key, "LANGFUSE_SECRET_KEY": secret_key}
+    keys = dict(zip(KEYS, (public_key, secret_key), strict=True))
     keys = {name: (given or "").strip() or env.text(name) for name, given in keys.items()}
     for name, key in keys.items():
         if key is None:
             raise env.SettingError(
                 f"{name} is not set; set both of Langfuse's keys, from the project's settings, or neither"
             )
-    name = "LANGFUSE_BASE_URL"
-    if env.text("LANGFUSE_HOST") and not env.text(name):
-        name = "LANGFUSE_HOST"
-    name, base_url = ("base_url", base_url.strip()) if base_url else (name, env.text(name) or CLOUD)
+    name, base_url = address(base_url, "base_url")
     url = otlp.parse_url(name, base_url.rstrip("/"), CLOUD)
     headers = {
         "authorization": "Basic " + base64.b64encode(":".join(map(str, keys.values())).encode()).decode(),
         "x-langfuse-ingestion-version": "4",
     }
     endpoint = url.geturl() + "/api/public/otel/v1/traces"
-    check_keys = f"{' and '.join(keys)}, and that {name} is the project's region"
 
     def load() -> Any:
         return import_module("bagtag.export.otlp_http")
 
     def new_exporter() -> Any:
-        return load().isolated_exporter(endpoint, headers, name, check_keys)
+        return load().isolated_exporter(endpoint, headers, name, keys_advice(name))
 
     return Destination("langfuse", otlp.printable(url), new_exporter, Mapper().mapped_copy), load
 

@@ -12,15 +12,14 @@ from langfuse.api import LangfuseAPI, ObservationV2
 from langfuse.api.core import ApiError, parse_obj_as
 
 from bagtag import env, names
+from bagtag.export.langfuse import CLOUD, KEYS, address, keys_advice
 from bagtag.query.langfuse_spans import parsed, to_span
 from bagtag.query.matching import as_text
 from bagtag.query.model import BackendError, Filters, Span
 from bagtag.query.remote import RefusedError, Remote
 
-CLOUD = "https://cloud.langfuse.com"
 MAX_PAGES = 100
 
-_KEYS = ("LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY")
 _METADATA_KEYS = {names.REQUEST_ID: "request_id", names.PARENT_ID: "parent_id"}
 _CUT_AT = 200
 _TRACES_AT_ONCE = 50
@@ -33,17 +32,12 @@ class LangfuseReader:
     """The keys come from Langfuse's own variables, and so does the address if `url` is `None`."""
 
     def __init__(self, url: str | None = None) -> None:
-        public_key, secret_key = map(env.text, _KEYS)
+        public_key, secret_key = map(env.text, KEYS)
         if not (public_key and secret_key):
-            raise BackendError(f"To read from Langfuse, set {' and '.join(_KEYS)} to the project's keys")
-        variable = next(filter(env.text, ("LANGFUSE_BASE_URL", "LANGFUSE_HOST")), "LANGFUSE_BASE_URL")
-        setting = "--url" if url else variable
+            raise BackendError(f"To read from Langfuse, set {' and '.join(KEYS)} to the project's keys")
+        setting, url = address(url, "--url")
         self._remote = Remote(
-            "Langfuse",
-            url or env.text(variable) or CLOUD,
-            setting=setting,
-            example=CLOUD,
-            denied=f"check {' and '.join(_KEYS)}, and that {setting} is the project's region",
+            "Langfuse", url, setting=setting, example=CLOUD, denied=f"check {keys_advice(setting)}"
         )
         self._remote.auth = (public_key, secret_key)
 

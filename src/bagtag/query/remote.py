@@ -1,6 +1,5 @@
 """What readers of HTTP back ends share: an address, patience with rate limits, and failures in one line."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -9,6 +8,7 @@ from typing import Any
 
 import httpx
 
+from bagtag.guard import logger
 from bagtag.query.model import BackendError
 
 TIMEOUT_SECONDS = 20.0
@@ -19,8 +19,6 @@ _ATTEMPTS = 3
 _BRIEF_WAIT_SECONDS = 3
 _LONGEST_WAIT_SECONDS = 60
 _WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
-
-_log = logging.getLogger("bagtag")
 
 
 class RefusedError(BackendError):
@@ -66,7 +64,7 @@ class Remote(httpx.Client):
             if seconds > (_LONGEST_WAIT_SECONDS if self._answered else _BRIEF_WAIT_SECONDS):
                 break
             if seconds > _BRIEF_WAIT_SECONDS:
-                _log.warning("%s limits the rate of requests; waiting %d s", self.name, seconds)
+                logger.warning("%s limits the rate of requests; waiting %d s", self.name, seconds)
             sleep(seconds)
         if not response.is_success:
             status = response.status_code
@@ -106,8 +104,8 @@ class Remote(httpx.Client):
 
     def narrow(self, days: int) -> None:
         self.start = datetime.now(UTC) - timedelta(days=days)
-        _log.warning("%s finds the search too wide; trying only the last %d days", self.name, days)
+        logger.warning("%s finds the search too wide; trying only the last %d days", self.name, days)
 
     def gave_up(self, count: int, things: str) -> None:
         """Say that a search stopped before the back end ran out."""
-        _log.warning("Searched only the newest %d %s in %s; narrow the search", count, things, self.name)
+        logger.warning("Searched only the newest %d %s in %s; narrow the search", count, things, self.name)
