@@ -16,7 +16,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext
 
 from bagtag import names, query
-from bagtag.export.local import LocalExporter
+from bagtag.export.sinks.sqlite.writer import LocalExporter
 from benchmarks.report import table
 from benchmarks.rounds import interleave
 

@@ -12,9 +12,11 @@ from time import perf_counter
 from opentelemetry.sdk.trace import TracerProvider
 
 import bagtag
+from bagtag import runtime
 from bagtag.context.scope import active_state
-from bagtag.integrations import table
-from bagtag.propagation import trust
+from bagtag.integrations import activation
+from bagtag.registry import INTEGRATIONS
+from bagtag.settings import Options, Settings
 
 ROUNDS, CALLS = 1000, 5  # Short rounds, so that some fit between two interruptions.
 WHO = {
@@ -56,13 +58,13 @@ def _finish(coroutine) -> None:
 
 @contextmanager
 def _hooked(name: str) -> Iterator[None]:
-    table.enable(table.INTEGRATIONS[name])
-    trust.configure("*.internal")
+    activation.enable(INTEGRATIONS[name])
+    runtime.current.settings = Settings(Options(trusted_hosts="*.internal"))
     try:
         yield
     finally:
-        table.disable(table.INTEGRATIONS[name])
-        trust.reset()
+        activation.disable(INTEGRATIONS[name])
+        runtime.current.settings = Settings()
 
 
 def _inbound_headers(trusted: bool) -> dict[str, str]:

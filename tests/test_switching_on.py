@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from bagtag import query
-from bagtag.integrations import table
+from bagtag.registry import INTEGRATIONS
 from tests.support import otlp
 from tests.support.processes import free_port, run, run_python
 
@@ -34,7 +34,7 @@ def under(*launcher, code=NO_TRACING_CODE, **env):
 def test_every_integration_has_an_entry_point():
     points = importlib.metadata.entry_points(group="opentelemetry_instrumentor")
     ours = {point.name: point.load()._name for point in points if point.name.startswith("bagtag_")}
-    assert ours == {f"bagtag_{name}": name for name in table.INTEGRATIONS}
+    assert ours == {f"bagtag_{name}": name for name in INTEGRATIONS}
 
 
 @pytest.mark.parametrize(
@@ -52,13 +52,15 @@ def test_every_integration_has_an_entry_point():
 def test_libraries_that_import_each_other_after_setup_are_all_hooked(first):
     done = run_python(f"""
         import sys, bagtag
-        from bagtag.integrations import table
+        from bagtag import runtime
+from bagtag.integrations import activation
+from bagtag.registry import INTEGRATIONS
         bagtag.setup()
         import {first}
-        hooks = [sorted(patches.active) for patches in table.enabled.values()]
+        hooks = [sorted(patches.active) for patches in runtime.current.patches.values()]
         bagtag.shutdown()
         bagtag.setup()
-        assert hooks == [sorted(patches.active) for patches in table.enabled.values()]
+        assert hooks == [sorted(patches.active) for patches in runtime.current.patches.values()]
         assert type(sys.modules["{first}"].__loader__).__name__ == "SourceFileLoader"
     """)
     assert not done.stderr

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from bagtag.context.request import request as request
     from bagtag.context.scope import current as current
     from bagtag.context.scope import detached as detached
-    from bagtag.integrations.langgraph.checkpoints import apaused_context as apaused_context
-    from bagtag.integrations.langgraph.checkpoints import paused_context as paused_context
+    from bagtag.integrations.frameworks.langgraph.checkpoints import apaused_context as apaused_context
+    from bagtag.integrations.frameworks.langgraph.checkpoints import paused_context as paused_context
     from bagtag.propagation.headers import extract as extract
     from bagtag.propagation.headers import inject as inject
     from bagtag.propagation.inbound import identify as identify
@@ -37,7 +37,7 @@ _HOMES = {
     "RequestContext": "context.model",
     "RequestContextBuilder": "context.builder",
     "ResumeError": "agent.pauses",
-    "apaused_context": "integrations.langgraph.checkpoints",
+    "apaused_context": "integrations.frameworks.langgraph.checkpoints",
     "bind": "context.request",
     "current": "context.scope",
     "detached": "context.scope",
@@ -45,7 +45,7 @@ _HOMES = {
     "flush": "_setup",
     "identify": "propagation.inbound",
     "inject": "propagation.headers",
-    "paused_context": "integrations.langgraph.checkpoints",
+    "paused_context": "integrations.frameworks.langgraph.checkpoints",
     "request": "context.request",
     "setup": "_setup",
     "shutdown": "_setup",

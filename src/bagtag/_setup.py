@@ -1,123 +1,203 @@
-"""Reads the settings, and wires the rest together."""
+"""Starting and stopping: the only code that replaces the runtime or its settings."""
 
-import sys
-import threading
-from collections.abc import Iterable, Iterator
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from inspect import iscoroutinefunction
+from time import monotonic
+from typing import TYPE_CHECKING
 
-from opentelemetry.trace import TracerProvider
-
-from bagtag.context import carriers
-from bagtag.env import SettingError
+from bagtag import runtime
 from bagtag.export import provider
 from bagtag.guard import Guard, warn_once
-from bagtag.integrations import table
-from bagtag.propagation import trust
-from bagtag.tracing import content
+from bagtag.integrations import activation
+from bagtag.propagation.encoding import members_of
+from bagtag.registry import INTEGRATIONS
+from bagtag.runtime import Runtime
+from bagtag.settings import Environment, Options, SettingError, Settings
+from bagtag.tracing import metrics
 
-_asked: set[str] = set()
-"""The integrations that were switched on by name, as opposed to being brought along."""
-_capture_content: bool | None = None
-_lock = threading.RLock()
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+
+    from bagtag.context.model import RequestContext
 
 
 def setup(
     *,
-    capture_content: bool | None = None,
+    capture_content: bool | Callable[[RequestContext], bool] | None = None,
+    mask: Callable[[str], str] | None = None,
     trusted_hosts: str | Iterable[str] | None = None,
     tracer_provider: TracerProvider | None = None,
+    langfuse_project: Callable[[str], Mapping[str, str] | None] | None = None,
 ) -> None:
-    """Switch bagtag on. Safe to call twice, and before or after the frameworks are imported.
+    """Switch bagtag on. It is safe to call twice, and before or after the frameworks are imported.
 
-    An argument that is left out keeps the value of an earlier call, or else comes from the
-    environment. A bad setting raises a `ValueError` that names it.
+    An argument that is left out keeps the value of an earlier call, or else comes from the environment.
+
+    Args:
+        capture_content: Whether to record prompts, replies, tool arguments and results. A function
+            is given the request's context, once for each outermost run.
+        mask: Is given each string of content or error text, and returns what may be recorded of it.
+        trusted_hosts: The hosts that outgoing calls may tell who is asking, such as `"*.internal"`.
+        tracer_provider: The provider to join, in place of the global one.
+        langfuse_project: Is given a tenant, and returns its project's `public_key`, `secret_key` and
+            perhaps `base_url`, or `None` for the project of the environment variables.
+
+    Raises:
+        ValueError: A setting cannot be used. The message names it, and nothing has changed.
+
+    Example:
+        >>> bagtag.setup(trusted_hosts="*.internal")
     """
-    if not isinstance(capture_content, bool | None):
-        raise TypeError(f"capture_content must be True or False, not {capture_content!r}")
-    switch_on(
-        table.INTEGRATIONS.keys() - table.switched_off(), capture_content, trusted_hosts, tracer_provider
+    options = options_from(
+        capture_content=capture_content,
+        mask=mask,
+        trusted_hosts=trusted_hosts,
+        tracer_provider=tracer_provider,
+        langfuse_project=langfuse_project,
     )
+    with runtime.lock:
+        settings = _settings_with(options)
+        _start(settings, {name for name in INTEGRATIONS if not settings.is_switched_off(name)})
 
 
 def flush(timeout: float = 10.0) -> bool:
-    """Send the spans that have ended. Returns within `timeout` seconds: `True` only if they arrived."""
-    return provider.flush(timeout)
+    """Send the spans that have ended.
+
+    Args:
+        timeout: The most seconds to wait.
+
+    Returns:
+        Whether they all arrived. After a loss it stays `False` until a later export succeeds.
+
+    Example:
+        >>> delivered = bagtag.flush(timeout=5)
+    """
+    deadline = monotonic() + timeout
+    delivered = provider.flush(timeout)
+    metrics.flush(runtime.current, max(0.0, deadline - monotonic()))
+    return delivered
 
 
 def shutdown() -> None:
-    """Send what is left, and undo everything that `setup()` or the instrumentors did."""
-    # Instrumentors remember that they are on, and would refuse to be switched on again.
-    if instrumentors := sys.modules.get("bagtag.instrumentors"):
-        for cls in instrumentors._Instrumentor.__subclasses__():
-            cls()._is_instrumented_by_opentelemetry = False
-    switch_off(set(table.INTEGRATIONS))
+    """Send what is left, and undo everything that `setup()` or the instrumentors did.
+
+    A program need not call it before it exits.
+
+    Example:
+        >>> bagtag.shutdown()
+    """
+    _replace_runtime(Runtime())
 
 
-def follow(name: str) -> None:
-    """Carry the context through one framework's runs, whether or not anything is being traced."""
-    if name not in table.enabled and name not in table.switched_off():
-        table.enable(table.INTEGRATIONS[name])
+def options_from(
+    *,
+    capture_content: bool | Callable[[RequestContext], bool] | None = None,
+    mask: Callable[[str], str] | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
+    tracer_provider: TracerProvider | None = None,
+    langfuse_project: Callable[[str], Mapping[str, str] | None] | None = None,
+) -> Options:
+    """The arguments of `setup()`, checked."""
+    if not isinstance(capture_content, bool):
+        _check_function("capture_content", capture_content, "True, False or a function")
+    _check_function("mask", mask, "a function")
+    _check_function("langfuse_project", langfuse_project, "a function")
+    if trusted_hosts is not None and not isinstance(trusted_hosts, str):
+        trusted_hosts = tuple(trusted_hosts)
+    return Options(capture_content, mask, trusted_hosts, tracer_provider, langfuse_project)
+
+
+def _check_function(name: str, value: object, expected: str) -> None:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be {expected}, not {type(value).__name__}")
+    if iscoroutinefunction(value):
+        raise TypeError(f"{name} must not be an async function")
+
+
+def auto_instrument(names: Iterable[str], options: Options) -> None:
+    """Switch rows on for a program that never called bagtag, and so must start whatever is wrong."""
+    with Guard("starting"), runtime.lock:
+        settings = _settings_with(options)
+        wanted = {name for name in names if not settings.is_switched_off(name)}
+        try:
+            _start(settings, wanted)
+        except SettingError as error:
+            warn_once("bagtag sends no spans: %s", error)
+            # The program's tools may still depend on the context.
+            _use(_safe(settings), wanted)
+
+
+def uninstrument(name: str) -> None:
+    """Switch one row off. With the last one, tracing stops."""
+    with runtime.lock:
+        current = runtime.current
+        current.requested.discard(name)
+        if current.requested:
+            activation.apply()
+        else:
+            _replace_runtime(Runtime())
+            for required in current.required:
+                activation.require(required)
 
 
 @contextmanager
 def without_export() -> Iterator[None]:
     """Everything on and no span sent anywhere, for a test. An earlier set-up is back afterwards."""
-    asked, capture_content, hosts = set(_asked), _capture_content, trust.hosts() or None
-    switch_off(asked)
-    provider.connect(export=False)
+    earlier = _replace_runtime(Runtime(exports=False))
+    options = earlier.settings.options
     try:
-        setup(capture_content=capture_content, trusted_hosts=hosts)
+        setup(capture_content=options.capture_content, mask=options.mask, trusted_hosts=options.trusted_hosts)
         yield
     finally:
-        shutdown()
-        if asked:
-            switch_on(asked, capture_content, hosts)
+        with runtime.lock:
+            _replace_runtime(Runtime())
+            if earlier.requested:
+                _start(earlier.settings, earlier.requested)
+            for required in earlier.required:
+                activation.require(required)
 
 
-def switch_on(
-    names: set[str],
-    capture_content: bool | None = None,
-    trusted_hosts: str | Iterable[str] | None = None,
-    tracer_provider: TracerProvider | None = None,
-) -> None:
-    global _capture_content
-    with _lock:
-        chosen = _capture_content if capture_content is None else capture_content
-        capturing = content.wanted_by_environment() if chosen is None else chosen
-        trust.configure(trusted_hosts)
-        provider.connect(tracer_provider)
-        _capture_content, content.enabled = chosen, capturing
-        _asked.update(names)
-        _apply()
+def _settings_with(options: Options) -> Settings:
+    return Settings(runtime.current.settings.options.updated(options))
 
 
-def switch_on_unasked(names: set[str], **options: Any) -> None:
-    """For a program that never called bagtag, and so must start whatever is wrong."""
-    with Guard("starting"):
-        try:
-            switch_on(names, **options)
-        except SettingError as error:
-            warn_once("bagtag sends no spans: %s", error)
-            with _lock:  # Its tools may still depend on the context.
-                _asked.update(names)
-                _apply()
+def _safe(settings: Settings) -> Settings:
+    """`settings`, unless they cannot say what may leave the process: then nothing may."""
+    try:
+        settings.check_privacy()
+    except SettingError:
+        off_switches = settings.environment.starting_with("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS")
+        return Settings(Options(), Environment(off_switches))
+    return settings
 
 
-def switch_off(names: set[str]) -> None:
-    global _capture_content
-    with _lock:
-        _asked.difference_update(names)
-        _apply()
-        if not _asked:
-            carriers.release()
-            provider.disconnect()
-            trust.reset()
-            _capture_content, content.enabled = None, False
+def _start(settings: Settings, names: set[str]) -> None:
+    """Raises `SettingError` before anything has changed."""
+    settings.check_privacy()
+    _ = settings.metrics
+    provider.connect(runtime.current, settings)
+    _use(settings, names)
+    metrics.start(runtime.current)
 
 
-def _apply() -> None:
-    brought = {name for asked in _asked for name in table.INTEGRATIONS[asked].brings}
-    wanted = _asked | (brought - table.switched_off())
-    for name, integration in table.INTEGRATIONS.items():
-        (table.enable if name in wanted else table.disable)(integration)
+def _use(settings: Settings, names: set[str]) -> None:
+    current = runtime.current
+    current.settings = settings
+    current.shared_baggage = members_of if "*" in settings.trust.hosts else None
+    current.requested |= names
+    activation.apply()
+
+
+def _replace_runtime(new: Runtime) -> Runtime:
+    """Stop the current runtime, and return it. It still says what it had been asked for."""
+    with runtime.lock:
+        old = runtime.current
+        provider.disconnect(old)
+        metrics.stop(old)
+        for integration in reversed(INTEGRATIONS.values()):
+            activation.disable(integration)
+        runtime.current = new
+        return old

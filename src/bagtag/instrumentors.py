@@ -1,80 +1,59 @@
-"""The `opentelemetry_instrumentor` entry points: one instrumentor for each row of the table."""
+"""The `opentelemetry_instrumentor` entry points: one class for each row of the registry.
+
+The row whose title is `LangGraph` gives `LangGraphInstrumentor`, and so on.
+"""
 
 from collections.abc import Collection
+from dataclasses import fields
 from typing import Any, ClassVar
 
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
-from bagtag import _setup
+from bagtag import _setup, runtime
+from bagtag.registry import INTEGRATIONS
+from bagtag.settings import Options
 
 
 class _Instrumentor(BaseInstrumentor):
-    """`instrument()` takes `tracer_provider`, `capture_content` and `trusted_hosts`, as `setup()` does."""
+    """Switches one integration on or off. `instrument()` takes the arguments of `setup()`."""
 
-    _name: ClassVar[str]
+    name: ClassVar[str]
+
+    @property
+    def is_instrumented_by_opentelemetry(self) -> bool:
+        return self.name in runtime.current.requested
 
     def instrumentation_dependencies(self) -> Collection[str]:
-        return ()  # The hooks wait for the library's import, so its absence is no conflict.
+        return ()  # The patches wait for the library's import, so its absence is no conflict.
+
+    # The base class keeps a flag of its own around these two, which `shutdown()` would leave stale.
+    def instrument(self, **kwargs: Any) -> None:
+        self._instrument(**kwargs)
+
+    def uninstrument(self, **kwargs: Any) -> None:
+        self._uninstrument(**kwargs)
 
     def _instrument(self, **kwargs: Any) -> None:
-        options = {key: kwargs.get(key) for key in ("tracer_provider", "capture_content", "trusted_hosts")}
-        _setup.switch_on_unasked({self._name}, **options)
+        arguments = {option.name: kwargs.get(option.name) for option in fields(Options)}
+        _setup.auto_instrument([self.name], _setup.options_from(**arguments))
 
     def _uninstrument(self, **kwargs: Any) -> None:
-        _setup.switch_off({self._name})
+        _setup.uninstrument(self.name)
 
 
-class AiohttpInstrumentor(_Instrumentor):
-    _name = "aiohttp"
+_CLASSES = {
+    f"{row.title}Instrumentor": type(
+        f"{row.title}Instrumentor", (_Instrumentor,), {"name": row.name, "__module__": __name__}
+    )
+    for row in INTEGRATIONS.values()
+}
 
 
-class BaggageInstrumentor(_Instrumentor):
-    _name = "baggage"
+def __getattr__(name: str) -> type[_Instrumentor]:
+    if name not in _CLASSES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _CLASSES[name]
 
 
-class CeleryInstrumentor(_Instrumentor):
-    _name = "celery"
-
-
-class DeepAgentsInstrumentor(_Instrumentor):
-    _name = "deepagents"
-
-
-class HttpxInstrumentor(_Instrumentor):
-    _name = "httpx"
-
-
-class Httpx2Instrumentor(_Instrumentor):
-    _name = "httpx2"
-
-
-class LangChainInstrumentor(_Instrumentor):
-    _name = "langchain"
-
-
-class LangGraphInstrumentor(_Instrumentor):
-    _name = "langgraph"
-
-
-class LoggingInstrumentor(_Instrumentor):
-    _name = "logging"
-
-
-class McpInstrumentor(_Instrumentor):
-    _name = "mcp"
-
-
-class PydanticAIInstrumentor(_Instrumentor):
-    _name = "pydantic_ai"
-
-
-class RequestsInstrumentor(_Instrumentor):
-    _name = "requests"
-
-
-class StarletteInstrumentor(_Instrumentor):
-    _name = "starlette"
-
-
-class ThreadsInstrumentor(_Instrumentor):
-    _name = "threads"
+def __dir__() -> list[str]:
+    return list(_CLASSES)

@@ -1,5 +1,5 @@
 """Sending runs to Langfuse from a tracer provider of your own."""
 
-from bagtag.export.langfuse import LangfuseSpanProcessor
+from bagtag.export.sinks.langfuse import LangfuseSpanProcessor
 
 __all__ = ["LangfuseSpanProcessor"]

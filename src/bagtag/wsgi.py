@@ -53,7 +53,7 @@ class RequestContextMiddleware:
         scope = None
         with _guard:
             headers = {name: environ[key] for key, name in _NAMES.items() if key in environ}
-            scope = request.admit(headers, trusted, self._policy.foundry)
+            scope = request.extract_request(headers, trusted, self._policy.foundry)
         if scope is None:
             with detached():
                 return self.app(environ, start_response)

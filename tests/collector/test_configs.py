@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from bagtag import names
-from bagtag.export.langfuse_mapping import Mapper
+from bagtag.export.sinks.langfuse.mapping import Mapper
 from tests.query.stories import Recording, ids
 from tests.support.langfuse_ingest import LangfuseIngest
 from tests.support.processes import run

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bagtag import RequestContext
-from bagtag.context import saved
+from bagtag.context import serialization
 from bagtag.context.merge import merge
-from bagtag.context.model import marks_of
+from bagtag.context.model import provenance_of
 from bagtag.tracing import pauses
 
 
@@ -79,14 +79,14 @@ def test_a_nested_run_infers_its_own_names_unless_the_user_set_them():
 @given(anyones)
 def test_a_saved_context_comes_back_without_its_call_id(sources):
     merged = merge(*sources, known={"agent_id": "known"})
-    restored = saved.load(json.loads(json.dumps(saved.dump(merged))))
+    restored = serialization.load(json.loads(json.dumps(serialization.dump(merged))))
     assert restored == merged.model_copy(update={"call_id": None})
-    assert saved.dump(restored) == saved.dump(merged)
+    assert serialization.dump(restored) == serialization.dump(merged)
 
 
 def test_a_context_that_merging_took_past_the_limits_is_saved_whole():
     halves = [RequestContext(tags=[f"{half}{n}" for n in range(100)]) for half in "ab"]
-    assert len(saved.load(saved.dump(merge(*halves))).tags) == 200
+    assert len(serialization.load(serialization.dump(merge(*halves))).tags) == 200
 
 
 json_values = st.recursive(
@@ -118,7 +118,7 @@ def test_format_1_opens_whole():
         {"tenant": "t-1", "n": [1]},
         0xB7AD6B7169203331,
     )
-    assert marks_of(context)
+    assert provenance_of(context)
     assert pauses.dump(context, span, identity=True) == FORMAT_1
 
 

@@ -7,7 +7,7 @@ import pytest
 import bagtag
 from bagtag import RequestContext
 from bagtag.context import store
-from bagtag.context.model import UNSET, Mark, assemble
+from bagtag.context.model import UNSET, Provenance, construct_unvalidated
 
 
 class Finding(pydantic.BaseModel):
@@ -58,7 +58,9 @@ def test_without_a_session_it_belongs_to_one_request_and_is_not_found_by_id():
 
 def test_an_anonymous_callers_session_opens_nothing():
     of(session_id="s").set("k", 1)
-    from_header = assemble({**UNSET, "request_id": "r", "session_id": "s"}, Mark.SESSION_FROM_CALLER)
+    from_header = construct_unvalidated(
+        {**UNSET, "request_id": "r", "session_id": "s"}, Provenance.SESSION_FROM_CALLER
+    )
     with bagtag.request(from_header) as context:
         assert not context.store.contains("k")
         assert not context.child().store.contains("k")

@@ -7,6 +7,7 @@ import requests
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+import bagtag
 from bagtag.export import destination as destination_module
 from bagtag.export import exits, provider
 from tests.support import programs
@@ -28,7 +29,7 @@ def connect(monkeypatch):
         mine = TracerProvider(shutdown_on_exit=False)
         for processor in processors:
             mine.add_span_processor(processor)
-        provider.connect(mine)
+        bagtag.setup(tracer_provider=mine)
 
         def emit(name="work", count=1, **attributes):
             tracer = mine.get_tracer("app")
@@ -38,9 +39,9 @@ def connect(monkeypatch):
         emit.provider = mine
         return emit
 
-    provider.disconnect()
+    bagtag.shutdown()
     yield connect
-    provider.disconnect()
+    bagtag.shutdown()
 
 
 def status(collector, http, grpc):
@@ -127,7 +128,7 @@ def test_flush_is_false_after_a_loss_until_newer_spans_arrive(connect, any_colle
     emit("third")
     assert provider.flush(LONG)
 
-    provider.disconnect()
+    bagtag.shutdown()
     cause, count = caplog.messages
     assert "refused the credentials" in cause and "OTEL_EXPORTER_OTLP_HEADERS" in cause
     assert "2 of 4 spans were lost" in count
@@ -160,7 +161,7 @@ def test_a_full_queue_drops_counts_and_reports(connect, collector, caplog):
     collector.answering.set()
     assert not provider.flush(LONG)
     assert len(collector.spans) == 11
-    provider.disconnect()
+    bagtag.shutdown()
     first, last = caplog.messages
     assert "OTEL_BSP_MAX_QUEUE_SIZE" in first and "90 of 101 spans were lost" in last
 
@@ -235,7 +236,7 @@ def test_flush_tells_the_truth_about_the_applications_exporter(connect, collecto
     collector.answering.set()
     assert provider.flush(LONG) and len(collector.spans) == 2
 
-    provider.disconnect()
+    bagtag.shutdown()
     assert "export" not in vars(theirs.span_exporter)
 
 

@@ -22,7 +22,7 @@ NEVER = {"OTEL_BSP_SCHEDULE_DELAY": 3_600_000}
 )
 def test_spans_survive_an_abrupt_end_which_keeps_its_exit_code(program, collector, ending, code):
     done = program(
-        f"provider.connect(); emit('work'); {ending}", quiet=False, check=False, **collector.env, **NEVER
+        f"bagtag.setup(); emit('work'); {ending}", quiet=False, check=False, **collector.env, **NEVER
     )
     assert (done.returncode, collector.names) == (code, ["work"])
 
@@ -32,7 +32,7 @@ def test_spans_from_a_late_thread_and_a_late_exit_handler_survive(program, any_c
         """
         import atexit, threading
         atexit.register(emit, "handler")
-        provider.connect()
+        bagtag.setup()
         threading.Thread(target=lambda: (threading.main_thread().join(), emit("thread"))).start()
         """,
         **any_collector.env,
@@ -44,7 +44,7 @@ def test_spans_from_a_late_thread_and_a_late_exit_handler_survive(program, any_c
 def test_a_fork_sends_only_its_own_spans(program, any_collector):
     program(
         """
-        provider.connect()
+        bagtag.setup()
         emit("sent")
         assert provider.flush(60)
         emit("queued")
@@ -65,7 +65,7 @@ def test_forking_while_spans_are_being_sent_harms_no_child(program, any_collecto
     program(
         """
         import threading
-        provider.connect()
+        bagtag.setup()
         done = threading.Event()
 
         def keep_sending():
@@ -93,7 +93,7 @@ def test_a_fork_does_not_wait_for_a_back_end_that_never_answers(program, any_col
         """
         from bagtag.export import exits
         exits.PATIENCE_SECONDS = 0
-        provider.connect()
+        bagtag.setup()
         emit("work")
         assert not provider.flush(0.5)
         if os.fork() == 0:
@@ -111,7 +111,7 @@ CHILDREN = """
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
     {set_up}
-    provider.connect()
+    bagtag.setup()
     emit("import")
 
     if __name__ == "__main__":
@@ -144,7 +144,7 @@ def test_an_idle_pool_worker_ends_though_the_signal_does_not_interrupt_its_wait(
     program(
         """
         import multiprocessing.pool, signal, threading
-        provider.connect()
+        bagtag.setup()
 
         def task():
             emit("task")
@@ -170,7 +170,7 @@ def test_a_pool_can_still_terminate_a_task_that_is_stuck_in_c(program, collector
     program(
         """
         import multiprocessing
-        provider.connect()
+        bagtag.setup()
         context = multiprocessing.get_context("fork")
         started = context.Event()
 
@@ -192,7 +192,7 @@ def test_billiards_workers_send_their_spans_once(program, collector):
     program(
         """
         import billiard
-        provider.connect()
+        bagtag.setup()
         for stop in ("close", "terminate"):
             pool = billiard.Pool(2)
             for result in [pool.apply_async(emit, [stop]) for _ in range(4)]:
@@ -208,7 +208,7 @@ def test_billiards_workers_send_their_spans_once(program, collector):
 
 SERVER = """
     import time
-    provider.connect()
+    bagtag.setup()
     emit("import")
 
     def work():
@@ -258,7 +258,7 @@ def test_server_workers_send_their_spans_once_when_stopped(write_program, collec
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
 def test_exit_reports_what_a_dead_back_end_cost(program, protocol):
     dead = receiver(protocol, free_port())
-    done = program("provider.connect(); emit('a'); emit('b')", quiet=False, **dead.env)
+    done = program("bagtag.setup(); emit('a'); emit('b')", quiet=False, **dead.env)
     assert "2 of 2 spans were lost: could not connect" in done.stderr.splitlines()[-1]
     assert len(done.stderr.splitlines()) <= 2
 
@@ -269,7 +269,7 @@ def test_exit_does_not_wait_for_a_back_end_that_never_answers(program, any_colle
         """
         from bagtag.export import exits
         exits.PATIENCE_SECONDS = 1
-        provider.connect()
+        bagtag.setup()
         emit("work")
         """,
         quiet=False,
@@ -285,7 +285,7 @@ def test_a_process_that_gevent_patches_after_set_up_is_not_blocked(program, coll
     program(
         """
         warnings.simplefilter("ignore")
-        provider.connect()
+        bagtag.setup()
         import gevent.monkey; gevent.monkey.patch_all()
         emit("flushed")
         gevent.sleep(0.01)

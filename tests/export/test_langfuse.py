@@ -55,7 +55,7 @@ def test_each_run_is_sent_with_all_beneath_it_and_other_destinations_are_not_map
     program, ingest, collector
 ):
     deployment = {"LANGFUSE_TRACING_ENVIRONMENT": "staging", "LANGFUSE_RELEASE": "1.2"}
-    program("provider.connect()" + textwrap.dedent(REQUEST), **ingest.env, **collector.env, **deployment)
+    program("bagtag.setup()" + textwrap.dedent(REQUEST), **ingest.env, **collector.env, **deployment)
     assert_request_arrived(ingest)
     assert [span["name"] for span in ingest.spans if span["parent_span_id"] is None] == ["graph"]
     for attributes in by_name(ingest).values():
@@ -76,9 +76,9 @@ BY_HAND = (
 @pytest.mark.parametrize(
     "set_up",
     [
-        f"{SDK}; provider.connect()",
-        f"provider.connect(); {SDK}",
-        f"trace.set_tracer_provider(TracerProvider()); provider.connect(); {SDK}",
+        f"{SDK}; bagtag.setup()",
+        f"bagtag.setup(); {SDK}",
+        f"trace.set_tracer_provider(TracerProvider()); bagtag.setup(); {SDK}",
         f"{BY_HAND}; {SDK}",
     ],
     ids=["SDK first", "SDK last", "SDK last, on the application's provider", "by hand"],
@@ -93,7 +93,7 @@ def test_the_sdks_own_settings_and_attributes_are_kept(program, ingest):
     program(
         f"""
         from langfuse import Langfuse, propagate_attributes
-        provider.connect()
+        bagtag.setup()
         client = Langfuse(
             public_key="{ingest.public_key}", secret_key="{ingest.secret_key}", base_url="{ingest.url}",
             environment="canary", should_export_span=lambda span: span.name != "private",
@@ -116,7 +116,7 @@ def test_the_sdks_own_settings_and_attributes_are_kept(program, ingest):
 def test_the_sdk_may_start_in_the_middle_of_a_run(program, ingest):
     program(
         f"""
-        provider.connect()
+        bagtag.setup()
         with run():
             emit("before")
             {SDK}
@@ -127,7 +127,7 @@ def test_the_sdk_may_start_in_the_middle_of_a_run(program, ingest):
     assert (ingest.names, ingest.orphans) == (["after", "before", "run"], [])
 
 
-@pytest.mark.parametrize("set_up", [BY_HAND, f"provider.connect(); {BY_HAND}"], ids=["alone", "with set-up"])
+@pytest.mark.parametrize("set_up", [BY_HAND, f"bagtag.setup(); {BY_HAND}"], ids=["alone", "with set-up"])
 def test_a_processor_added_by_hand_sends_each_span_once(program, ingest, set_up):
     program(set_up + textwrap.dedent(REQUEST), **ingest.env)
     assert_request_arrived(ingest)
@@ -144,7 +144,7 @@ def test_keys_can_be_given_in_code_and_flush_is_honest(program, ingest):
         ]
         mine.add_span_processor(good)
         mine.add_span_processor(bad)
-        provider.connect()
+        bagtag.setup()
         with run():
             pass
         assert good.force_flush() and not bad.force_flush() and not provider.flush(60)
@@ -162,7 +162,7 @@ def test_identity_that_comes_while_a_span_is_open_is_mapped(program, ingest, set
         f"""
         import asyncio
         from bagtag.asgi import RequestContextMiddleware
-        provider.connect()
+        bagtag.setup()
         {set_up}
 
         async def app(scope, receive, send):
@@ -180,7 +180,7 @@ def test_identity_that_comes_while_a_span_is_open_is_mapped(program, ingest, set
 def test_a_remote_parent_is_kept_only_if_it_is_the_paused_run(program, ingest):
     program(
         """
-        provider.connect()
+        bagtag.setup()
         tracer = trace.get_tracer("bagtag")
         with run("paused") as paused:
             pass
@@ -200,7 +200,7 @@ def test_a_remote_parent_is_kept_only_if_it_is_the_paused_run(program, ingest):
 def test_no_body_passes_the_size_limit(program, ingest):
     program(
         """
-        provider.connect()
+        bagtag.setup()
         with run(text="x" * 6_000_000) as big:
             big.add_event("event", {"texts": ["語" * 500_000] * 4})
             for _ in range(60):
@@ -226,7 +226,7 @@ def test_no_credential_crosses_between_destinations(program, ingest, collector, 
             return native(session, request, **options)
 
         certificates, native, requests.Session.send = [], requests.Session.send, send
-        provider.connect()
+        bagtag.setup()
         with run():
             pass
         assert provider.flush(60)
@@ -250,7 +250,7 @@ def test_no_credential_crosses_between_destinations(program, ingest, collector, 
 def test_the_sample_rate_keeps_or_drops_whole_traces(program, ingest):
     program(
         """
-        provider.connect()
+        bagtag.setup()
         for _ in range(200):
             with run():
                 emit("child")

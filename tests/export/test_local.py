@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 
 from bagtag import query
-from bagtag.export.local import LocalExporter
-from bagtag.export.local_format import StoreError, default_path
+from bagtag.export.sinks.sqlite.schema import StoreError, default_path
+from bagtag.export.sinks.sqlite.writer import LocalExporter
 from tests.query.stories import Recording, ids, refund
 from tests.support.processes import environment, eventually, run_python
 
 PRELUDE = """
 import os, sys
-from bagtag.export.local import LocalExporter
-from bagtag.export.local_format import StoreError
+from bagtag.export.sinks.sqlite.writer import LocalExporter
+from bagtag.export.sinks.sqlite.schema import StoreError
 from tests.query.stories import Recording, ids
 
 exporter = LocalExporter(sys.argv[1])
@@ -265,7 +265,7 @@ def test_a_read_only_store_can_be_read():
     done = run_python("""
         import os, pathlib, tempfile
         from bagtag import query
-        from bagtag.query import local
+        from bagtag.query.backends import sqlite
         from tests.query.stories import Recording, refund
 
         story = refund(Recording())

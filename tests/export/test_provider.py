@@ -12,7 +12,7 @@ def test_connecting_many_times_from_many_threads_exports_each_span_once(program,
     program(
         """
         from concurrent.futures import ThreadPoolExecutor
-        list(ThreadPoolExecutor(8).map(lambda _: provider.connect(), range(16)))
+        list(ThreadPoolExecutor(8).map(lambda _: bagtag.setup(), range(16)))
         with bagtag.request(request_id="req-1", user_id="u-123"):
             emit("work")
         """,
@@ -27,9 +27,9 @@ def test_connecting_many_times_from_many_threads_exports_each_span_once(program,
 def test_a_provider_set_afterwards_is_the_global_one_and_earlier_tracers_follow(program, collector):
     program(
         """
-        from bagtag.tracing import tracer as ours
+        from bagtag import runtime as rt
         before = trace.get_tracer("before")
-        provider.connect()
+        bagtag.setup()
         held, between = trace.get_tracer_provider(), trace.get_tracer("between")
         before.start_span("early").end()
         still_open = between.start_span("open")
@@ -40,7 +40,8 @@ def test_a_provider_set_afterwards_is_the_global_one_and_earlier_tracers_follow(
         trace.set_tracer_provider(mine)
         assert trace.get_tracer_provider() is mine
         with bagtag.request(user_id="u-123"):
-            for name, tracer in dict(a=before, b=between, c=held.get_tracer("held"), d=ours.current).items():
+            tracers = dict(a=before, b=between, c=held.get_tracer("held"), d=rt.current.tracer)
+            for name, tracer in tracers.items():
                 tracer.start_span(name).end()
             decorated()
         still_open.end()
@@ -56,7 +57,7 @@ def test_a_provider_set_afterwards_is_the_global_one_and_earlier_tracers_follow(
 def test_a_second_provider_of_the_applications_is_still_refused(program):
     done = program(
         """
-        provider.connect()
+        bagtag.setup()
         trace.set_tracer_provider(first := TracerProvider())
         trace.set_tracer_provider(TracerProvider())
         assert trace.get_tracer_provider() is first
@@ -67,12 +68,12 @@ def test_a_second_provider_of_the_applications_is_still_refused(program):
 
 
 ORDERS = {
-    "provider first": "trace.set_tracer_provider(mine); add(mine); provider.connect()",
-    "provider last": "provider.connect(); add(mine); trace.set_tracer_provider(mine)",
-    "exporter last": "trace.set_tracer_provider(mine); provider.connect(); add(mine)",
-    "exporter on ours": "provider.connect(); add(trace.get_tracer_provider())",
+    "provider first": "trace.set_tracer_provider(mine); add(mine); bagtag.setup()",
+    "provider last": "bagtag.setup(); add(mine); trace.set_tracer_provider(mine)",
+    "exporter last": "trace.set_tracer_provider(mine); bagtag.setup(); add(mine)",
+    "exporter on ours": "bagtag.setup(); add(trace.get_tracer_provider())",
     "exporter on ours, then a provider": (
-        "provider.connect(); add(trace.get_tracer_provider()); trace.set_tracer_provider(mine)"
+        "bagtag.setup(); add(trace.get_tracer_provider()); trace.set_tracer_provider(mine)"
     ),
 }
 
@@ -95,7 +96,7 @@ def test_the_applications_own_exporter_is_not_doubled(program, collector, order)
 def test_spans_on_either_side_of_a_new_exporter_arrive_once(program, collector):
     program(
         """
-        provider.connect()
+        bagtag.setup()
         emit("before")
         with span("across"):
             trace.get_tracer_provider().add_span_processor(otlp_processor())
@@ -110,8 +111,8 @@ def test_a_given_provider_is_joined_and_the_global_one_left_unset(program, colle
     program(
         """
         mine = TracerProvider()
-        provider.connect(mine)
-        provider.connect()
+        bagtag.setup(tracer_provider=mine)
+        bagtag.setup()
         assert type(trace.get_tracer_provider()) is trace.ProxyTracerProvider
         mine.get_tracer("app").start_span("work").end()
         """,
@@ -127,7 +128,7 @@ def test_fastapis_own_telemetry_is_not_doubled(program, collector):
         warnings.simplefilter("ignore")
         from fastapi import FastAPI
         from fastapi.testclient import TestClient
-        provider.connect()
+        bagtag.setup()
         app = FastAPI(telemetry={"auto_configure": True, "metrics": False, "logs": False})
         app.get("/")(lambda: emit("work"))
         with TestClient(app) as client:
@@ -145,7 +146,7 @@ def test_beside_logfire_each_span_is_stamped_and_arrives_once(program, collector
     program(
         f"""
         import logfire
-        from bagtag.export.provider import connect
+        from bagtag import setup as connect
         configure = lambda: logfire.configure(send_to_logfire=False, console=False)
         {order}
         with bagtag.request(request_id="req-1"), logfire.span("theirs"):
@@ -161,7 +162,7 @@ def test_beside_logfire_each_span_is_stamped_and_arrives_once(program, collector
 
 
 def test_under_opentelemetry_instrument_each_span_arrives_once(write_program, any_collector):
-    app = write_program("provider.connect()\nwith bagtag.request(user_id='u-123'): emit('work')")
+    app = write_program("bagtag.setup()\nwith bagtag.request(user_id='u-123'): emit('work')")
     off = {"OTEL_METRICS_EXPORTER": "none", "OTEL_LOGS_EXPORTER": "none"}
     done = run("opentelemetry-instrument", "python", app, **any_collector.env, **off)
     assert "Overriding" not in done.stderr
@@ -172,7 +173,7 @@ def test_seeding_random_repeats_no_id_and_tracing_takes_no_number_from_it(progra
     program(
         """
         import random
-        provider.connect()
+        bagtag.setup()
         for _ in range(2):
             random.seed(1)
             emit("seeded")
@@ -195,17 +196,17 @@ def test_disconnecting_undoes_everything_and_connecting_works_again(program, col
         state = lambda: (os._exit, signal.raise_signal, trace.get_tracer_provider(), threading.enumerate())
         before, kept = state(), trace.get_tracer("kept")
         for name in "abc":
-            provider.connect()
+            bagtag.setup()
             kept.start_span(name).end()
-            provider.disconnect()
+            bagtag.shutdown()
             kept.start_span("ignored").end()
             assert state() == before and kinds() == []
 
         trace.set_tracer_provider(mine := TracerProvider())
         for name in "de":
-            provider.connect()
+            bagtag.setup()
             kept.start_span(name).end()
-            provider.disconnect()
+            bagtag.shutdown()
         with bagtag.request(user_id="u-123"), span("ignored") as unstamped:
             assert not unstamped.attributes
         assert len(mine._active_span_processor._span_processors) == 1
@@ -221,12 +222,12 @@ def test_without_export_only_added_processors_get_spans(program, collector):
         seen = InMemorySpanExporter()
         provider.add_processor(SimpleSpanProcessor(seen))
         provider.connect(export=False)
-        provider.connect()
+        bagtag.setup()
         emit("first")
         trace.set_tracer_provider(TracerProvider())
         emit("second")
-        provider.disconnect()
-        provider.connect()
+        bagtag.shutdown()
+        bagtag.setup()
         emit("exported")
         assert [each.name for each in seen.get_finished_spans()] == ["first", "second"]
         """,
@@ -238,9 +239,9 @@ def test_without_export_only_added_processors_get_spans(program, collector):
 def test_variables_loaded_between_two_calls_are_used(program, collector):
     program(
         f"""
-        provider.connect()
+        bagtag.setup()
         os.environ.update({collector.env})
-        provider.connect()
+        bagtag.setup()
         emit("work")
         assert kinds() == ["otlp"]
         """
@@ -254,7 +255,7 @@ def test_a_bad_setting_changes_nothing(program):
         from bagtag.env import SettingError
         exit = os._exit
         try:
-            provider.connect()
+            bagtag.setup()
         except SettingError as error:
             assert "OTEL_SPAN_EVENT_COUNT_LIMIT" in str(error)
         assert type(trace.get_tracer_provider()) is trace.ProxyTracerProvider
@@ -270,26 +271,26 @@ def test_a_bad_setting_changes_nothing(program):
     ids=str,
 )
 def test_the_standard_switches_stop_all_export(program, collector, tmp_path, setting):
-    program("provider.connect(); emit('work'); assert provider.flush(30)", **collector.env, **setting)
+    program("bagtag.setup(); emit('work'); assert provider.flush(30)", **collector.env, **setting)
     assert collector.requests == []
     assert not (tmp_path / "data").exists()
 
 
 def test_the_console_exporter_can_be_asked_for_beside_otlp(program, collector):
-    done = program("provider.connect(); emit('work')", **collector.env, OTEL_TRACES_EXPORTER="Console, otlp")
+    done = program("bagtag.setup(); emit('work')", **collector.env, OTEL_TRACES_EXPORTER="Console, otlp")
     assert json.loads(done.stdout)["name"] == "work"
     assert collector.names == ["work"]
 
 
 def test_only_the_exporter_that_is_needed_is_imported(program):
-    loaded = "provider.connect(); print('grpc' in sys.modules, 'requests' in sys.modules)"
+    loaded = "bagtag.setup(); print('grpc' in sys.modules, 'requests' in sys.modules)"
     assert program(loaded).stdout == "False False\n"
     assert program(loaded, **receiver(port=9).env).stdout == "False True\n"
 
 
 def test_the_local_store_is_the_default_until_the_application_sets_a_provider(program, tmp_path):
     code = """
-        provider.connect()
+        bagtag.setup()
         print(kinds())
         emit("work")
         trace.set_tracer_provider(TracerProvider())
@@ -305,7 +306,7 @@ def test_a_store_that_cannot_be_written_costs_one_log_line(program, collector, t
     (tmp_path / "file").touch()
     done = program(
         """
-        provider.connect()
+        bagtag.setup()
         for _ in range(3):
             emit("work")
             assert not provider.flush(30)

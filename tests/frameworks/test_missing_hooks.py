@@ -7,8 +7,11 @@ import pytest
 from langgraph.pregel._loop import SyncPregelLoop
 
 import bagtag
+from bagtag import runtime
 from bagtag.cli.demo.models import langchain_model
-from bagtag.integrations import patches, table
+from bagtag.compat import patching
+from bagtag.integrations import activation
+from bagtag.registry import INTEGRATIONS
 from tests.frameworks.test_identity import WAYS, call
 from tests.support.frameworks import Carrier, LangGraph, PydanticAI
 from tests.support.spans import values
@@ -36,7 +39,9 @@ PRIVATE = {
 def test_the_list_has_every_private_hook(bagtag_spans):
     LangGraph(), PydanticAI(), importlib.import_module("pydantic_ai.direct")
     hooks = [
-        hook for name in ("pydantic_ai", "langchain", "langgraph") for hook in table.enabled[name].active
+        hook
+        for name in ("pydantic_ai", "langchain", "langgraph")
+        for hook in runtime.current.patches[name].active
     ]
     private = {hook.replace(":", ".").rpartition(".")[2] for hook in hooks if "._" in hook or ":_" in hook}
     assert private == PRIVATE.keys() - {"_infer_name", "_get_deps"}
@@ -54,9 +59,9 @@ def test_the_context_and_the_runs_span_survive(hook, bagtag_spans, monkeypatch, 
     importlib.import_module("pydantic_ai.direct")
     framework = PRIVATE[hook]
     agent = framework(lambda carrier: seen.append(carrier.request_context.user_id) or "done")
-    monkeypatch.setattr(patches, "inspect", Hiding)
-    for row in table.INTEGRATIONS.values():
-        table.disable(row)
+    monkeypatch.setattr(patching, "inspect", Hiding)
+    for row in INTEGRATIONS.values():
+        activation.disable(row)
     bagtag.setup()
 
     seen = []

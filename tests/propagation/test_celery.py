@@ -83,7 +83,10 @@ def test_secrets_and_what_foundry_said_stay_behind(app, bagtag_spans):
 
     before_task_publish.connect(keep)
     platform = {"x-agent-user-id": "hidden", "x-agent-foundry-call-id": "hidden"}
-    with Inbound().admit(platform, False, True), bagtag.request(metadata={"api_key": "hidden", "n": 1}):
+    with (
+        Inbound().extract_request(platform, False, True),
+        bagtag.request(metadata={"api_key": "hidden", "n": 1}),
+    ):
         own = {"traceparent": "mine"}
         (got,) = result_of(app.tasks["who"].apply_async(headers=own))
     before_task_publish.disconnect(keep)

@@ -11,7 +11,7 @@ from opentelemetry import context as otel
 import bagtag
 from bagtag import RequestContext
 from bagtag.context.masking import is_secret
-from bagtag.context.model import Mark, assemble, marks_of
+from bagtag.context.model import Provenance, construct_unvalidated, provenance_of
 from bagtag.propagation import encoding
 from tests.support.echo import members
 
@@ -147,11 +147,11 @@ def test_secrets_and_the_call_id_never_travel():
 
 def test_what_a_run_inferred_about_itself_does_not_travel():
     fields = RequestContext(request_id="r", agent_id="a", framework="f", thread_id="t").__dict__
-    assert header_of(assemble(fields, Mark.INFERRED)) == "bagtag.request_id=r"
+    assert header_of(construct_unvalidated(fields, Provenance.INFERRED)) == "bagtag.request_id=r"
 
 
 def test_a_session_from_a_header_is_marked():
-    assert marks_of(bagtag.extract({"baggage": "session.id=s-1"})) == Mark.SESSION_FROM_CALLER
+    assert provenance_of(bagtag.extract({"baggage": "session.id=s-1"})) == Provenance.SESSION_FROM_CALLER
 
 
 @pytest.mark.parametrize(

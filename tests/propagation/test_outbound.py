@@ -13,7 +13,8 @@ from opentelemetry import baggage, propagate, trace
 from opentelemetry import context as otel
 
 import bagtag
-from bagtag.integrations import table
+from bagtag.integrations import activation
+from bagtag.registry import INTEGRATIONS
 from tests.support.echo import members
 from tests.support.processes import free_port
 
@@ -79,8 +80,8 @@ def stock(request, spans):
         for name in (
             ("httpx", "httpx2", "requests", "aiohttp", "baggage") if request.param == "before" else ()
         ):
-            table.disable(table.INTEGRATIONS[name])
-            table.enable(table.INTEGRATIONS[name])
+            activation.disable(INTEGRATIONS[name])
+            activation.enable(INTEGRATIONS[name])
         yield bool(request.param)
 
 

@@ -8,7 +8,8 @@ import pytest
 from opentelemetry import trace
 
 import bagtag
-from bagtag.integrations import table
+from bagtag.integrations import activation
+from bagtag.registry import INTEGRATIONS
 from tests.support.services import seen
 
 
@@ -23,8 +24,8 @@ def _stock(request, spans):
         instrumentor.instrument()
         request.addfinalizer(instrumentor.uninstrument)
     if request.param == "before":
-        table.disable(table.INTEGRATIONS["threads"])
-        table.enable(table.INTEGRATIONS["threads"])
+        activation.disable(INTEGRATIONS["threads"])
+        activation.enable(INTEGRATIONS["threads"])
 
 
 @pytest.mark.usefixtures("_stock")

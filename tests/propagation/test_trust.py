@@ -1,7 +1,8 @@
 import pytest
 
-from bagtag.env import SettingError
-from bagtag.propagation import trust
+import bagtag
+from bagtag import runtime
+from bagtag.settings import SettingError, Settings
 
 
 @pytest.mark.parametrize(
@@ -32,27 +33,26 @@ from bagtag.propagation import trust
 )
 def test_patterns_match_whole_labels(monkeypatch, setting, host, trusted):
     monkeypatch.setenv("BAGTAG_TRUSTED_HOSTS", setting)
-    trust.configure()
-    assert trust.is_trusted(host) is trusted
+    assert Settings().trust.is_trusted(host) is trusted
 
 
 @pytest.mark.parametrize("entry", ["*internal", "api.*", "a.*.com", "10.0.0.0/8", "*.", "https://*", "[x"])
 def test_what_is_not_a_host_is_refused(monkeypatch, entry):
     monkeypatch.setenv("BAGTAG_TRUSTED_HOSTS", f"localhost,{entry}")
     with pytest.raises(SettingError, match=r"BAGTAG_TRUSTED_HOSTS has .* not a host"):
-        trust.configure()
+        bagtag.setup()
 
 
 def test_the_inbound_setting_is_checked(monkeypatch):
     monkeypatch.setenv("BAGTAG_TRUST_INBOUND", "maybe")
     with pytest.raises(SettingError, match="BAGTAG_TRUST_INBOUND"):
-        trust.configure()
+        bagtag.setup()
 
 
 def test_given_hosts_outrank_the_variable_until_reset(monkeypatch):
     monkeypatch.setenv("BAGTAG_TRUSTED_HOSTS", "from-variable")
-    trust.configure(["A.example", "b.example"])
-    trust.configure()
-    assert trust.hosts() == ("a.example", "b.example")
-    trust.reset()
-    assert trust.hosts() == ("from-variable",)
+    bagtag.setup(trusted_hosts=["A.example", "b.example"])
+    bagtag.setup()
+    assert runtime.current.settings.trust.hosts == ("a.example", "b.example")
+    bagtag.shutdown()
+    assert runtime.current.settings.trust.hosts == ("from-variable",)

@@ -5,7 +5,7 @@ import time
 import httpx
 
 from bagtag import names
-from bagtag.export.langfuse_mapping import Mapper
+from bagtag.export.sinks.langfuse.mapping import Mapper
 from tests.query.stories import DAY, T0, Recording
 from tests.support.processes import eventually
 from tests.support.servers import post

@@ -6,7 +6,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 
 from bagtag import names
-from bagtag.export.local import LocalExporter
+from bagtag.export.sinks.sqlite.writer import LocalExporter
 
 T0 = 1_767_268_800  # 2026-01-01 12:00 UTC
 DAY = 86_400

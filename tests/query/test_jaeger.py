@@ -6,7 +6,7 @@ from dataclasses import asdict
 import pytest
 
 from bagtag import query
-from bagtag.query import jaeger as reader
+from bagtag.query.backends import jaeger as reader
 from tests.query.remote import Recent
 from tests.query.stories import ids, refund
 from tests.support.servers import jaeger

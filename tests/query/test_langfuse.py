@@ -6,8 +6,8 @@ from datetime import timedelta
 import pytest
 
 from bagtag import names, query
-from bagtag.query import remote
-from bagtag.query.langfuse import LangfuseReader
+from bagtag.query.backends import remote
+from bagtag.query.backends.langfuse import LangfuseReader
 from tests.query.remote import Recent
 from tests.query.stories import ids, refund
 from tests.support.langfuse_query import LangfuseServer

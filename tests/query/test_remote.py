@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from bagtag.cli import main
-from bagtag.query import remote
+from bagtag.query.backends import remote
 from tests.query.remote import Recent
 from tests.query.stories import DAY, ids, refund
 from tests.support.langfuse_query import LangfuseServer

@@ -47,9 +47,9 @@ class LangChain(Framework):
             """Do the work."""
             return body(runtime.context)
 
-        return self.assemble(model or langchain_model(*script), work, schema, name, **options)
+        return self.construct_unvalidated(model or langchain_model(*script), work, schema, name, **options)
 
-    def assemble(self, model, work, schema, name, **options):
+    def construct_unvalidated(self, model, work, schema, name, **options):
         from langchain.agents import create_agent
 
         return create_agent(model, [work], context_schema=schema, name=name, **options)
@@ -81,7 +81,7 @@ class LangChain(Framework):
 
 
 class DeepAgents(LangChain):
-    def assemble(self, model, work, schema, name, **options):
+    def construct_unvalidated(self, model, work, schema, name, **options):
         from deepagents import create_deep_agent
 
         return create_deep_agent(model, [work], context_schema=schema, name=name, **options)
@@ -91,7 +91,7 @@ class LangGraph(LangChain):
     framework = "langgraph"
     root = "invoke_workflow support"
 
-    def assemble(self, model, work, schema, name, **options):
+    def construct_unvalidated(self, model, work, schema, name, **options):
         from langchain_core.runnables import RunnableLambda
         from langgraph.graph import START, MessagesState, StateGraph
         from langgraph.prebuilt import ToolNode, tools_condition

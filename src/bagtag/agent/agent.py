@@ -7,16 +7,24 @@ from typing import Any, TypeVar, overload
 
 from cachetools import LRUCache
 
-from bagtag import _setup
 from bagtag.agent.adapter import Adapter, Call, Outcome
-from bagtag.agent.natives import Native
-from bagtag.agent.pauses import USED, Asker, Paused, Pauses, ResumeError, Thread
+from bagtag.agent.factory import Native
+from bagtag.agent.pauses import USED, Paused, Pauses, ResumeError, ResumeRequest, Thread
 from bagtag.agent.results import AgentResult, AsyncStream, SyncStream
 from bagtag.context import carriers
-from bagtag.context.isolation import keep_in
 from bagtag.context.merge import merge
-from bagtag.context.model import Mark, assemble, is_made_up, locker_of, marks_of, new_thread_id, tenant_of
+from bagtag.context.model import (
+    Provenance,
+    construct_unvalidated,
+    is_made_up,
+    locals_of,
+    new_thread_id,
+    provenance_of,
+    tenant_of,
+)
 from bagtag.context.scope import Snapshot, current
+from bagtag.context.streams import bind_to
+from bagtag.integrations import activation
 from bagtag.tracing.runs import Watch, current_run, is_inbound, sources
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -75,7 +83,7 @@ class Agent:
                     async for item in native:
                         yield item if isinstance(item, str) else self._result(call, watch, item)
 
-        return AsyncStream(keep_in(Snapshot(), items()))
+        return AsyncStream(bind_to(Snapshot(), items()))
 
     def stream_sync(self, prompt: Any, **options: Any) -> SyncStream:
         adapter, call = self._turn(prompt, options)
@@ -85,7 +93,7 @@ class Agent:
                 for item in native:
                     yield item if isinstance(item, str) else self._result(call, watch, item)
 
-        return SyncStream(keep_in(Snapshot(), items()))
+        return SyncStream(bind_to(Snapshot(), items()))
 
     async def resume(self, value: Any = None, **options: Any) -> AgentResult:
         """Answer a pause. `"approve"` and `"reject"` answer every tool approval in it.
@@ -99,64 +107,66 @@ class Agent:
         return self._resume_sync(value, options, None)
 
     async def _resume(self, value: Any, options: dict[str, Any], paused: Paused | None) -> AgentResult:
-        adapter, asker, paused, thread = self._look_for(paused, options)
+        adapter, resumer, paused, thread = self._look_for(paused, options)
         stored = await adapter.astored_pause(thread, options) if adapter.keeps_threads else paused
-        with self._resuming(adapter, asker, paused, stored, value, options) as (call, watch):
+        with self._resuming(adapter, resumer, paused, stored, value, options) as (call, watch):
             return self._result(call, watch, await adapter.arun(call))
 
     def _resume_sync(self, value: Any, options: dict[str, Any], paused: Paused | None) -> AgentResult:
-        adapter, asker, paused, thread = self._look_for(paused, options)
+        adapter, resumer, paused, thread = self._look_for(paused, options)
         stored = adapter.stored_pause(thread, options) if adapter.keeps_threads else paused
-        with self._resuming(adapter, asker, paused, stored, value, options) as (call, watch):
+        with self._resuming(adapter, resumer, paused, stored, value, options) as (call, watch):
             return self._result(call, watch, adapter.run(call))
 
-    def _who(self, options: dict[str, Any], *, resuming: bool) -> tuple[Adapter, Asker]:
+    def _who(self, options: dict[str, Any], *, resuming: bool) -> tuple[Adapter, ResumeRequest]:
         """Takes the carrier out of `options`."""
         deps, context = options.pop("deps", None), options.pop("context", None)
         if deps is not None and context is not None and deps is not context:
             raise TypeError("deps= and context= are the same argument; give one of them")
         carrier, adapter = context if deps is None else deps, self._native.adapter
-        _setup.follow(adapter.integration)
+        activation.require(adapter.integration)
         given, enclosing, outer, base = sources(carriers.prepare(carrier)[1])
         merged = merge(given, enclosing)
         if merged.user_id is None and options.get("user_id"):
             merged = merged.model_copy(update={"user_id": options["user_id"]})
         # A thread that a run inferred is that run's own, though it may be handed back to name its pause.
-        names_thread = not marks_of(merged) & Mark.THREAD_INFERRED or (resuming and current_run() is None)
+        names_thread = not provenance_of(merged) & Provenance.THREAD_INFERRED or (
+            resuming and current_run() is None
+        )
         thread_id = adapter.thread_in(options) or (merged.thread_id if names_thread else None)
         supplied = any(
             source is not None and source.request_id == merged.request_id for source in (given, enclosing)
         )
         request_id = merged.request_id if supplied else None
-        return adapter, Asker(merged, thread_id, request_id, carrier, is_inbound(outer, base))
+        return adapter, ResumeRequest(merged, thread_id, request_id, carrier, is_inbound(outer, base))
 
     def _turn(self, prompt: Any, options: dict[str, Any]) -> tuple[Adapter, Call]:
-        adapter, asker = self._who(options, resuming=False)
-        thread = Thread(asker.thread_id or new_thread_id())
+        adapter, resumer = self._who(options, resuming=False)
+        thread = Thread(resumer.thread_id or new_thread_id())
         if not adapter.keeps_threads:
-            thread.owner = (tenant_of(asker.context), asker.context.user_id)
+            thread.owner = (tenant_of(resumer.context), resumer.context.user_id)
             threads = self._made_up if is_made_up(thread.id) else self._named
             with self._lock:
                 thread = threads.setdefault((thread.owner, thread.id), thread)
-        return adapter, Call(adapter.question(prompt), asker.carrier, thread, options)
+        return adapter, Call(adapter.question(prompt), resumer.carrier, thread, options)
 
     def _look_for(
         self, paused: Paused | None, options: dict[str, Any]
-    ) -> tuple[Adapter, Asker, Paused | None, Thread]:
-        adapter, asker = self._who(options, resuming=True)
+    ) -> tuple[Adapter, ResumeRequest, Paused | None, Thread]:
+        adapter, resumer = self._who(options, resuming=True)
         if paused is not None:
-            return adapter, asker._replace(thread_id=None), paused, paused.thread
-        if (paused := self._pauses.find(asker)) is not None:
-            return adapter, asker, paused, paused.thread
-        if asker.thread_id is None:
-            raise _nothing_paused(asker)
-        return adapter, asker, None, Thread(asker.thread_id)
+            return adapter, resumer._replace(thread_id=None), paused, paused.thread
+        if (paused := self._pauses.find(resumer)) is not None:
+            return adapter, resumer, paused, paused.thread
+        if resumer.thread_id is None:
+            raise _nothing_paused(resumer)
+        return adapter, resumer, None, Thread(resumer.thread_id)
 
     @contextmanager
     def _resuming(
         self,
         adapter: Adapter,
-        asker: Asker,
+        resumer: ResumeRequest,
         remembered: Paused | None,
         stored: Paused | None,
         value: Any,
@@ -164,17 +174,17 @@ class Agent:
     ) -> Iterator[tuple[Call, Watch]]:
         """Everything that can refuse comes before the pause is used up."""
         if stored is None:
-            raise _nothing_paused(asker) if remembered is None else ResumeError(USED)
+            raise _nothing_paused(resumer) if remembered is None else ResumeError(USED)
         paused = remembered or stored
         if stored is not paused and [i.id for i in stored.native] != [i.id for i in paused.native]:
             # Another process has moved the thread on.
-            if asker.thread_id is None:
+            if resumer.thread_id is None:
                 raise ResumeError(USED)
             paused = stored
-        asker.check(paused)
+        resumer.check(paused)
         answer = adapter.answer(paused, value)
         self._pauses.take(paused)
-        carrier = paused.carrier if asker.carrier is None else asker.carrier
+        carrier = paused.carrier if resumer.carrier is None else resumer.carrier
         try:
             with (watch := Watch(paused.context or None)):
                 yield Call(answer, carrier, paused.thread, paused.options | options), watch
@@ -184,7 +194,9 @@ class Agent:
     def _result(self, call: Call, watch: Watch, outcome: Outcome) -> AgentResult:
         run, watch.run = watch.run, None
         ran = current() if run is None else run.context
-        context = assemble(ran.__dict__, marks_of(ran) & ~Mark.FROM_RUN, locker_of(ran))
+        context = construct_unvalidated(
+            ran.__dict__, provenance_of(ran) & ~Provenance.FROM_RUN, locals_of(ran)
+        )
         trace_id = 0 if run is None else run.trace_id
         paused = (
             Paused(call.thread, context, outcome.pause, call.carrier, call.options)
@@ -203,5 +215,5 @@ class Agent:
         )
 
 
-def _nothing_paused(asker: Asker) -> ResumeError:
-    return ResumeError(f"Nothing is paused for {asker.key()[0]}: it never paused, or was already resumed")
+def _nothing_paused(resumer: ResumeRequest) -> ResumeError:
+    return ResumeError(f"Nothing is paused for {resumer.key()[0]}: it never paused, or was already resumed")

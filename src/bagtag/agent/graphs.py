@@ -12,7 +12,7 @@ from bagtag.agent.adapter import Call, Outcome
 from bagtag.agent.pauses import Interrupt, Paused, ResumeError, Thread, decision
 from bagtag.context.model import EMPTY
 from bagtag.context.values import clean_id
-from bagtag.integrations.langgraph import checkpoints
+from bagtag.integrations.frameworks.langgraph import checkpoints
 
 _INTERRUPT = "__interrupt__"
 _MODES = ["updates", "values"]

@@ -47,7 +47,7 @@ class Paused:
     used: bool = False
 
 
-class Asker(NamedTuple):
+class ResumeRequest(NamedTuple):
     """Who calls `resume`, and the keys that they supplied."""
 
     context: RequestContext
@@ -109,11 +109,11 @@ class Pauses:
                 if len(self._waiting) > MAX_PAUSES:
                     del self._waiting[next(iter(self._waiting))]
 
-    def find(self, asker: Asker) -> Paused | None:
-        described, matches = asker.key()
+    def find(self, resumer: ResumeRequest) -> Paused | None:
+        described, matches = resumer.key()
         with self._lock:
             found = [paused for paused in self._waiting.values() if matches(paused)]
-        allowed = [paused for paused in found if asker.may_resume(paused)]
+        allowed = [paused for paused in found if resumer.may_resume(paused)]
         if len(allowed) > 1:
             raise ResumeError(
                 f"{len(allowed)} runs are paused for {described}; give the thread_id, or use result.resume()"

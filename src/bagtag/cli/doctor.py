@@ -13,12 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 import bagtag
-from bagtag import env
+from bagtag import env, runtime
 from bagtag.cli.wording import printable
 from bagtag.export import provider
 from bagtag.guard import logger
-from bagtag.integrations import table
-from bagtag.propagation import trust
+from bagtag.registry import INTEGRATIONS, Integration
 from bagtag.tracing import content
 
 _PROBE_SECONDS = 5
@@ -72,7 +71,7 @@ def _version(package: str) -> str | None:
 
 def _hooks() -> Iterator[Finding]:
     absent = []
-    for row in table.INTEGRATIONS.values():
+    for row in INTEGRATIONS.values():
         version = row.package and _version(row.package)
         if row.package and not version:
             absent.append(row.package)
@@ -82,14 +81,14 @@ def _hooks() -> Iterator[Finding]:
         yield Finding(_NOTE, "not installed", ", ".join(absent))
 
 
-def _hooks_of(row: table.Integration, subject: str) -> Finding:
-    if (patches := table.enabled.get(row.name)) is None:
+def _hooks_of(row: Integration, subject: str) -> Finding:
+    if (patches := runtime.current.patches.get(row.name)) is None:
         return Finding(_NOTE, subject, f"off: OTEL_PYTHON_DISABLED_INSTRUMENTATIONS covers bagtag_{row.name}")
     try:
-        import_module(row.after)
+        import_module(row.after_import)
     except Exception as error:
         return Finding(_PROBLEM, subject, f"cannot be imported ({type(error).__name__}); install it again")
-    patches.load_awaited(within=row.after.partition(".")[0])
+    patches.load_awaited(within=row.after_import.partition(".")[0])
     if patches.missing:
         return Finding(
             _PROBLEM,
@@ -137,17 +136,18 @@ def _destinations() -> Iterator[Finding]:
 
 
 def _privacy() -> Iterator[Finding]:
-    hosts = trust.hosts()
+    trust = runtime.current.settings.trust
+    hosts = trust.hosts
     if "*" in hosts:
         yield Finding(_NOTE, "trusted hosts", "*: every host gets the user and metadata, model vendors too")
     else:
         yield Finding(_OK, "trusted hosts", ", ".join(hosts) or "none; name them in BAGTAG_TRUSTED_HOSTS")
-    if trust.inbound():
+    if trust.inbound:
         yield Finding(_NOTE, "inbound identity", "believed from any caller, by BAGTAG_TRUST_INBOUND")
     else:
         yield Finding(_OK, "inbound identity", "ignored")
     yield Finding(
-        _NOTE if content.enabled else _OK,
+        _NOTE if content.enabled() else _OK,
         "prompts and replies",
-        "recorded" if content.enabled else "not recorded",
+        "recorded" if content.enabled() else "not recorded",
     )

@@ -6,21 +6,23 @@ from typing import Any
 from bagtag.context.model import (
     EMPTY,
     UNSET,
-    Mark,
+    Provenance,
     RequestContext,
-    assemble,
+    construct_unvalidated,
     is_made_up,
-    locker_of,
-    marks_of,
+    locals_of,
     new_id,
     new_thread_id,
     now,
+    provenance_of,
     tenant_of,
 )
 from bagtag.context.values import Metadata
 
 _FIRST_WINS = tuple(
-    (name, Mark.OF_FIELD.get(name, 0)) for name in UNSET if name not in ("tags", "metadata", "parent_id")
+    (name, Provenance.OF_FIELD.get(name, 0))
+    for name in UNSET
+    if name not in ("tags", "metadata", "parent_id")
 )
 
 
@@ -38,64 +40,66 @@ def merge(
     either way. `known` is what the framework knows, and is passed for runs only.
     """
     first, *others = [source for source in (given, enclosing, paused) if source is not None] or [EMPTY]
-    fields, marks = first.__dict__.copy(), marks_of(first) & ~Mark.FROM_RUN
-    locker = locker_of(first) if fields["request_id"] and first is not paused else None
+    fields, provenance = first.__dict__.copy(), provenance_of(first) & ~Provenance.FROM_RUN
+    request_locals = locals_of(first) if fields["request_id"] and first is not paused else None
     tenant = tenant_of(first) if others else None
     for source in others:
         their_tenant = tenant_of(source)
         if _differ(fields["user_id"], source.user_id) or _differ(tenant, their_tenant):
             continue
-        marks, tenant = _borrow(fields, marks, source), their_tenant if tenant is None else tenant
+        provenance, tenant = _borrow(fields, provenance, source), their_tenant if tenant is None else tenant
         if source.request_id is not None and source.request_id == fields["request_id"]:
             fields["parent_id"] = fields["parent_id"] or source.parent_id
             if source is not paused:
-                locker = locker_of(source)
+                request_locals = locals_of(source)
 
     if known is not None:
-        marks = _infer(fields, marks, known) | Mark.FROM_RUN
+        provenance = _infer(fields, provenance, known) | Provenance.FROM_RUN
     request_id = fields["request_id"] = fields["request_id"] or new_id()
     fields["created_at"] = fields["created_at"] or now()
-    if given is not None and given.parent_id and not marks_of(given) & Mark.FROM_RUN:
+    if given is not None and given.parent_id and not provenance_of(given) & Provenance.FROM_RUN:
         fields["parent_id"] = given.parent_id
     elif paused_id not in (None, request_id):
         fields["parent_id"] = paused_id
     elif enclosing is not None and enclosing.request_id not in (None, request_id):
         fields["parent_id"] = fields["parent_id"] or enclosing.request_id
-    return assemble(fields, marks, locker)
+    return construct_unvalidated(fields, provenance, request_locals)
 
 
-def _borrow(fields: dict[str, Any], marks: int, source: RequestContext) -> int:
+def _borrow(fields: dict[str, Any], provenance: int, source: RequestContext) -> int:
     """Fill in what `fields` lacks from a source of lower rank. Returns the new marks."""
-    theirs, their_marks = source.__dict__, marks_of(source)
+    theirs, their_provenance = source.__dict__, provenance_of(source)
     for name, mark in _FIRST_WINS:
         # What the user set outranks what a run inferred, wherever each of them stands.
-        if theirs[name] is not None and (fields[name] is None or marks & ~their_marks & mark & Mark.INFERRED):
+        if theirs[name] is not None and (
+            fields[name] is None or provenance & ~their_provenance & mark & Provenance.INFERRED
+        ):
             fields[name] = theirs[name]
-            marks = marks & ~mark | their_marks & mark
+            provenance = provenance & ~mark | their_provenance & mark
     if tags := theirs["tags"]:
         fields["tags"] = tuple(dict.fromkeys(tags + fields["tags"])) if fields["tags"] else tags
     if metadata := theirs["metadata"]:
         fields["metadata"] = Metadata(metadata | fields["metadata"]) if fields["metadata"] else metadata
-    return marks
+    return provenance
 
 
 def _differ(ours: str | None, theirs: str | None) -> bool:
     return ours is not None and theirs is not None and ours != theirs
 
 
-def _infer(fields: dict[str, str | None], marks: int, known: Mapping[str, str | None]) -> int:
+def _infer(fields: dict[str, str | None], provenance: int, known: Mapping[str, str | None]) -> int:
     """Fill in what the framework knows, over what an outer run inferred. Returns the new marks."""
     for name, value in known.items():
-        mark = Mark.OF_FIELD.get(name, 0)
+        mark = Provenance.OF_FIELD.get(name, 0)
         if (
             value is not None
             and value != fields[name]
-            and (fields[name] is None or marks & mark & Mark.INFERRED)
+            and (fields[name] is None or provenance & mark & Provenance.INFERRED)
         ):
             fields[name] = value
-            marks = marks & ~mark | mark & Mark.INFERRED
+            provenance = provenance & ~mark | mark & Provenance.INFERRED
     thread_id = fields["thread_id"]
     if thread_id is None:
         thread_id = fields["thread_id"] = new_thread_id()
-        marks |= Mark.THREAD_INFERRED
-    return marks | Mark.THREAD_GENERATED if is_made_up(thread_id) else marks
+        provenance |= Provenance.THREAD_INFERRED
+    return provenance | Provenance.THREAD_GENERATED if is_made_up(thread_id) else provenance

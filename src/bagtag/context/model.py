@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 CALL_ID_HEADER = "x-agent-foundry-call-id"
 
 
-class Mark:
+class Provenance:
     """Bits that say where a field's value came from. They follow the value through merges."""
 
     AGENT_INFERRED = 1
@@ -43,18 +43,18 @@ class Mark:
     }
 
 
-class Locker:
+class RequestLocals:
     """What one request keeps in this process. All of its contexts share it; a pickle leaves it empty."""
 
-    __slots__ = ("arrive", "stores")
+    __slots__ = ("remote_parent", "stores")
 
-    def __init__(self, arrive: Callable[[Context], Context] | None = None) -> None:
+    def __init__(self, remote_parent: Callable[[Context], Context] | None = None) -> None:
         self.stores: dict[object, Store] = {}
-        self.arrive = arrive
+        self.remote_parent = remote_parent
         """Adds the sender's span and baggage, for a context that came in headers."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Locker, ()
+        return RequestLocals, ()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -101,8 +101,8 @@ class RequestContext(BaseModel):
     parent_id: str | None = None
     call_id: str | None = Field(default=None, repr=False)
 
-    _marks: int = PrivateAttr(0)
-    _locker: Locker = PrivateAttr(default_factory=Locker)
+    _provenance: int = PrivateAttr(0)
+    _locals: RequestLocals = PrivateAttr(default_factory=RequestLocals)
 
     if TYPE_CHECKING:
         # What the validators accept is wider than what the fields hold.
@@ -145,7 +145,7 @@ class RequestContext(BaseModel):
     def child(self) -> RequestContext:
         """A context for the same user and session, with a new request id and this one as its parent."""
         fields = {**self.__dict__, "request_id": new_id(), "parent_id": self.request_id, "created_at": now()}
-        return assemble(fields, marks_of(self) & ~Mark.FROM_RUN, Locker())
+        return construct_unvalidated(fields, provenance_of(self) & ~Provenance.FROM_RUN, RequestLocals())
 
     @property
     def store(self) -> Store:
@@ -165,9 +165,9 @@ class RequestContext(BaseModel):
         checked = RequestContext(**update).__dict__
         changed = {name: checked[name] for name in update if checked[name] != self.__dict__[name]}
         copy = super().model_copy(update=changed, deep=deep)
-        copy._marks &= ~(Mark.FROM_RUN | sum(Mark.OF_FIELD.get(name, 0) for name in changed))
+        copy._provenance &= ~(Provenance.FROM_RUN | sum(Provenance.OF_FIELD.get(name, 0) for name in changed))
         if changed.keys() & {"request_id", "user_id"}:
-            copy._locker = Locker(self._locker.arrive)
+            copy._locals = RequestLocals(self._locals.remote_parent)
         return copy
 
     def __bool__(self) -> bool:
@@ -191,13 +191,19 @@ UNSET: dict[str, Any] = dict.fromkeys(RequestContext.model_fields) | {
 _ALL_FIELDS = set(UNSET)
 
 
-def assemble(fields: dict[str, Any], marks: int = 0, locker: Locker | None = None) -> RequestContext:
+def construct_unvalidated(
+    fields: dict[str, Any], provenance: int = 0, request_locals: RequestLocals | None = None
+) -> RequestContext:
     """A context from all of its fields, which are already clean. Several times cheaper than validation."""
     context = object.__new__(RequestContext)
     _set(context, "__dict__", fields)
     _set(context, "__pydantic_fields_set__", _ALL_FIELDS)
     _set(context, "__pydantic_extra__", None)
-    _set(context, "__pydantic_private__", {"_marks": marks, "_locker": locker or Locker()})
+    _set(
+        context,
+        "__pydantic_private__",
+        {"_provenance": provenance, "_locals": request_locals or RequestLocals()},
+    )
     return context
 
 
@@ -209,20 +215,20 @@ def from_keywords(given: dict[str, Any]) -> RequestContext:
             fields[name] = values.CLEANERS[name](value)
     except (KeyError, ValueError):
         return RequestContext(**given)
-    return assemble(fields)
+    return construct_unvalidated(fields)
 
 
-def restore(fields: Mapping[str, Any], marks: int = 0) -> RequestContext:
+def restore(fields: Mapping[str, Any], provenance: int = 0) -> RequestContext:
     """Validate a context that bagtag wrote itself. Merging may have taken it past the size limits."""
-    return assemble(RequestContext.model_validate(fields, context=_MERGED).__dict__, marks)
+    return construct_unvalidated(RequestContext.model_validate(fields, context=_MERGED).__dict__, provenance)
 
 
-def marks_of(context: RequestContext) -> int:
-    return context.__pydantic_private__["_marks"]  # type: ignore[index,no-any-return]
+def provenance_of(context: RequestContext) -> int:
+    return context.__pydantic_private__["_provenance"]  # type: ignore[index,no-any-return]
 
 
-def locker_of(context: RequestContext) -> Locker:
-    return context.__pydantic_private__["_locker"]  # type: ignore[index,no-any-return]
+def locals_of(context: RequestContext) -> RequestLocals:
+    return context.__pydantic_private__["_locals"]  # type: ignore[index,no-any-return]
 
 
 def tenant_of(context: RequestContext) -> str | None:
@@ -230,4 +236,4 @@ def tenant_of(context: RequestContext) -> str | None:
     return None if tenant is None else str(tenant)
 
 
-EMPTY = RequestContext.EMPTY = assemble(dict(UNSET))
+EMPTY = RequestContext.EMPTY = construct_unvalidated(dict(UNSET))

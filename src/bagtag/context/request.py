@@ -5,11 +5,18 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from bagtag.context.isolation import keep_in
-from bagtag.context.lookalike import lookalike
+from bagtag.compat.functions import wraps_preserving_kind
 from bagtag.context.merge import merge
-from bagtag.context.model import UNSET, RequestContext, assemble, from_keywords, locker_of, marks_of
-from bagtag.context.scope import Scope, Snapshot, State, surroundings
+from bagtag.context.model import (
+    UNSET,
+    RequestContext,
+    construct_unvalidated,
+    from_keywords,
+    locals_of,
+    provenance_of,
+)
+from bagtag.context.scope import Scope, Snapshot, State, resolve_parent
+from bagtag.context.streams import bind_to
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -17,15 +24,15 @@ T = TypeVar("T")
 
 def open_scope(given: RequestContext | None) -> Scope:
     """A scope, not yet entered, for `given` merged with what surrounds it."""
-    outer, base, adopted = surroundings(new_request=True)
-    if given is not None and (arrive := locker_of(given).arrive):
-        base = arrive(base)
+    outer, base, adopted = resolve_parent(new_request=True)
+    if given is not None and (remote_parent := locals_of(given).remote_parent):
+        base = remote_parent(base)
     enclosing = outer.context if outer else from_baggage(adopted) if adopted else None
     if (
         given is None
         or enclosing is not None
         or not (given.request_id and given.created_at)
-        or marks_of(given)
+        or provenance_of(given)
     ):
         given = merge(given, enclosing)
     state = State(given, outer)
@@ -33,7 +40,7 @@ def open_scope(given: RequestContext | None) -> Scope:
 
 
 def from_baggage(request_id: str) -> RequestContext:
-    return assemble({**UNSET, "request_id": request_id})
+    return construct_unvalidated({**UNSET, "request_id": request_id})
 
 
 class Request:
@@ -101,7 +108,7 @@ def bind(target: T) -> T:
     """Tie a function, coroutine or generator to the current request, wherever and whenever it runs."""
     snapshot = Snapshot()
     if inspect.isgenerator(target) or inspect.isasyncgen(target) or inspect.iscoroutine(target):
-        return cast(T, keep_in(snapshot, target))
+        return cast(T, bind_to(snapshot, target))
     if callable(target):
         return _each_call_in(snapshot.scope, target)
     raise TypeError(f"bind() takes a function, a coroutine or a generator, not {type(target).__name__}")
@@ -112,6 +119,6 @@ def _each_call_in(new_scope: Callable[[], Scope], function: F) -> F:
         with new_scope():
             result = function(*args, **kwargs)
             snapshot = Snapshot()
-        return keep_in(snapshot, result)
+        return bind_to(snapshot, result)
 
-    return cast(F, lookalike(call, function))
+    return cast(F, wraps_preserving_kind(call, function))

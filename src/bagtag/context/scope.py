@@ -6,7 +6,6 @@ OpenTelemetry context when they read a header. Every scope sets both.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextvars import ContextVar, Token
 from types import TracebackType
 from typing import Any
@@ -15,7 +14,7 @@ from opentelemetry import baggage, trace
 from opentelemetry import context as otel
 from opentelemetry.context import Context
 
-from bagtag import names
+from bagtag import names, runtime
 from bagtag.context.model import EMPTY, RequestContext
 from bagtag.context.values import usable_id
 
@@ -32,21 +31,28 @@ OTEL = _find_otel_variable()
 (SPAN_KEY,) = trace.set_span_in_context(trace.INVALID_SPAN, Context())
 _AUTHOR_KEY = otel.create_key("bagtag.scope")
 
-shared_baggage: Callable[[RequestContext], dict[str, str]] | None = None
-"""Gives the members that go in ordinary baggage, when that is more than the request id."""
-
 
 class State:
     """What is known about the request that a scope stands for. Streams and jobs share it with that scope."""
 
-    __slots__ = ("baggage", "carriers", "context", "inbound", "latest", "root", "run", "stamp", "wire")
+    __slots__ = (
+        "baggage",
+        "baggage_header",
+        "carriers",
+        "context",
+        "inbound",
+        "latest",
+        "root",
+        "run",
+        "stamp",
+    )
 
     def __init__(self, context: RequestContext, outer: State | None = None, *, inbound: bool = False) -> None:
         self.context = context
         self.baggage: dict[str, object] = {}
         self.stamp: dict[str, Any] | None = None
         """The context as span attributes, once a span has needed them."""
-        self.wire: Any = None
+        self.baggage_header: Any = None
         """The context as baggage, once a call has needed it."""
         self.inbound: bool = inbound or (outer is not None and outer.inbound)
         """Whether a caller outside the process began this request."""
@@ -65,7 +71,7 @@ class State:
         if self.run is not None and self.run.context is self.context:
             self.run.context = context
         self.context = context
-        self.stamp = self.wire = None
+        self.stamp = self.baggage_header = None
         self._write_baggage()
 
     def into(self, base: Context) -> Context:
@@ -80,7 +86,7 @@ class State:
             for name in [*filter(names.is_context_name, members)]:
                 del members[name]
         members[names.REQUEST_ID] = self.context.request_id
-        if shared_baggage is not None:
+        if (shared_baggage := runtime.current.shared_baggage) is not None:
             members.update(shared_baggage(self.context))
 
 
@@ -90,10 +96,25 @@ class Scope:
     It takes ownership of `otel_context`.
     """
 
-    __slots__ = ("_outer_otel", "_token", "ended", "feeds", "otel", "outer", "revoked", "run", "state")
+    __slots__ = (
+        "_outer_otel",
+        "_token",
+        "ended",
+        "otel",
+        "outer",
+        "revoked",
+        "run",
+        "state",
+        "streaming_framework",
+    )
 
     def __init__(
-        self, state: State | None, otel_context: Context, *, ended: bool = False, feeds: str | None = None
+        self,
+        state: State | None,
+        otel_context: Context,
+        *,
+        ended: bool = False,
+        streaming_framework: str | None = None,
     ) -> None:
         self.state = state
         self.run: Any = state and state.run
@@ -103,7 +124,7 @@ class Scope:
         """Tasks that began in the scope still see it, but a new request inherits nothing from it."""
         self.revoked = False
         """It was left from somewhere other than where it was entered, and applies nowhere."""
-        self.feeds = feeds
+        self.streaming_framework = streaming_framework
         """The framework whose stream this scope lies within, if what runs here only feeds that stream."""
 
     def __enter__(self) -> None:
@@ -170,7 +191,7 @@ def current() -> RequestContext:
     return EMPTY if state is None else state.context
 
 
-def surroundings(*, new_request: bool) -> tuple[State | None, Context, str | None]:
+def resolve_parent(*, new_request: bool) -> tuple[State | None, Context, str | None]:
     """What a scope that starts here builds on: a state, an OpenTelemetry context, and an id from baggage.
 
     A task outlives the scope that started it. It goes on working for that request, but a
@@ -192,17 +213,19 @@ def surroundings(*, new_request: bool) -> tuple[State | None, Context, str | Non
 class Snapshot:
     """The current request and span, kept in order to be current again somewhere else."""
 
-    __slots__ = ("_ended", "_feeds", "_otel", "state")
+    __slots__ = ("_ended", "_otel", "_streaming_framework", "state")
 
-    def __init__(self, feeds: str | None = None) -> None:
-        self._feeds = feeds
+    def __init__(self, streaming_framework: str | None = None) -> None:
+        self._streaming_framework = streaming_framework
         scope = active()
         self.state = None if scope is None else scope.state
         self._ended = scope is not None and scope.ended
         self._otel = Context(OTEL.get())
 
     def scope(self) -> Scope:
-        return Scope(self.state, Context(self._otel), ended=self._ended, feeds=self._feeds)
+        return Scope(
+            self.state, Context(self._otel), ended=self._ended, streaming_framework=self._streaming_framework
+        )
 
 
 def detached() -> Scope:

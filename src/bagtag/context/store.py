@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from cachetools import TTLCache
 from pydantic import TypeAdapter
 
-from bagtag.context.model import Mark, RequestContext, locker_of, marks_of, tenant_of
+from bagtag.context.model import Provenance, RequestContext, locals_of, provenance_of, tenant_of
 
 T = TypeVar("T")
 
@@ -87,10 +87,10 @@ _recent: TTLCache[object, Store] = TTLCache(
 def store_of(context: RequestContext) -> Store:
     if not context:
         raise LookupError("There is no store outside a request; use it in a run or in bagtag.request()")
-    anyone_could_ask = context.user_id is None and marks_of(context) & Mark.SESSION_FROM_CALLER
+    anyone_could_ask = context.user_id is None and provenance_of(context) & Provenance.SESSION_FROM_CALLER
     shared = context.session_id is not None and not anyone_could_ask
     session = (tenant_of(context), context.user_id, context.session_id) if shared else None
-    held = locker_of(context).stores
+    held = locals_of(context).stores
     with _lock:
         if session not in held:
             held[session] = _sessions.setdefault(session, Store(session)) if shared else Store()

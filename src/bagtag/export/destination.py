@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from bagtag import env
 from bagtag.export import exits
 from bagtag.export.copies import size_of
-from bagtag.export.waiting import THREAD_PREFIX, Answer, Bell, in_thread
+from bagtag.export.waiting import THREAD_PREFIX, Future, SignalSafeEvent, in_thread
 from bagtag.guard import Guard, logger
 
 MAX_BATCH_BYTES = 3_500_000  # gRPC servers stop at 4 MiB, and Langfuse at 5 MB.
@@ -26,7 +26,7 @@ MAX_QUEUE_BYTES = 256_000_000
 _guard = Guard("exporting spans")
 
 
-class Undelivered(Exception):
+class ExportError(Exception):
     """Why a batch did not arrive and what to do about it, in words that hold no secret."""
 
     def __init__(
@@ -45,7 +45,7 @@ class Probe(NamedTuple):
 
 class _Flush(NamedTuple):
     retry_until: float
-    answer: Answer[bool]
+    answer: Future[bool]
 
 
 def _positive(name: str, default: int) -> int:
@@ -87,12 +87,12 @@ class Destination:
         self._queue: deque[ReadableSpan] = deque()
         # Spans also end in finalizers and signal handlers, so `add` and `flush` wait for no lock.
         self._flushes: deque[_Flush] = deque()
-        self._bell = Bell()
+        self._bell = SignalSafeEvent()
         self._started = threading.Lock()
         self._thread: threading.Thread | None = None
         self._capacity = self._max_queue
         self._batch = self._max_batch
-        self._attend_at = self._in_flight = self._attempts = 0
+        self._wake_threshold = self._in_flight = self._attempts = 0
         self._losses_told = self._losses_settled = self._losses_logged = 0
         self._warned_at = 0.0
         self._problem = ""
@@ -104,7 +104,7 @@ class Destination:
 
     def add(self, span: ReadableSpan) -> None:
         queue = self._queue
-        if len(queue) < self._attend_at:
+        if len(queue) < self._wake_threshold:
             queue.append(span)
         elif self._closed:
             self.dropped += 1
@@ -116,17 +116,17 @@ class Destination:
             if exits.begun:
                 exits.finish()
             else:
-                self._attend_at = self._capacity
+                self._wake_threshold = self._capacity
                 self._wake(None)
 
-    def flush(self, retry_until: float) -> Answer[bool]:
+    def flush(self, retry_until: float) -> Future[bool]:
         """Start sending what is queued. The answer is whether every span so far has arrived.
 
         A loss keeps the answer false until it has been told and newer spans have got through.
         """
-        answer: Answer[bool] = Answer()
+        answer: Future[bool] = Future()
         if exits.begun:
-            self._attend_at = 0
+            self._wake_threshold = 0
         if self._closed or not (self._started.locked() or self._queue):
             answer.set(not self.pending and self.dropped + self.failed == self._losses_settled)
         elif not self._wake(_Flush(retry_until, answer)):
@@ -153,7 +153,7 @@ class Destination:
     def close(self) -> None:
         """Stop without sending more. A thread that is waiting for a server ends when that wait does."""
         self._closed = True
-        self._attend_at = 0
+        self._wake_threshold = 0
         self._bell.ring()
         if self._thread is not None:
             self._thread.join(0.1 if self._in_flight else 2)
@@ -212,7 +212,7 @@ class Destination:
         flushes: list[_Flush] = []
         due = monotonic() + self._delay
         # Made here, so that it blocks only a greenlet if gevent has turned this thread into one.
-        self._bell = Bell()
+        self._bell = SignalSafeEvent()
         self._bell.ring()
         while True:
             self._bell.wait(due)
@@ -228,7 +228,7 @@ class Destination:
             elif not self._attempts and (pause := self._send(queued - queued % self._max_batch)):
                 due = monotonic() + pause
             if not (self._attempts or exits.begun):
-                self._attend_at = min(self._max_batch - 1, self._capacity)
+                self._wake_threshold = min(self._max_batch - 1, self._capacity)
         for flush in flushes:
             flush.answer.set(False)
         if self._exporter is not None:
@@ -253,7 +253,7 @@ class Destination:
                 batch = self._take(min(count, self._batch), taken)
                 self._exporter = self._exporter or self._new_exporter()
                 _export(self._exporter, batch)
-            except Undelivered as failure:
+            except ExportError as failure:
                 self._problem = str(failure)
                 if failure.retry_in is not None:
                     self._queue.extendleft(reversed(taken))
@@ -303,13 +303,13 @@ class Destination:
             total += size
         # Measuring each span as it ends would cost the application, so the latest batch stands for all.
         self._capacity = max(min(self._max_queue, MAX_QUEUE_BYTES * len(batch) // total), self._max_batch)
-        self._attend_at = min(self._attend_at, self._capacity)
+        self._wake_threshold = min(self._wake_threshold, self._capacity)
         return batch
 
 
 def _export(exporter: SpanExporter, batch: list[ReadableSpan]) -> None:
     if exporter.export(batch) is SpanExportResult.FAILURE:
-        raise Undelivered(f"{type(exporter).__name__} reported a failure")
+        raise ExportError(f"{type(exporter).__name__} reported a failure")
 
 
 _all: weakref.WeakSet[Destination] = weakref.WeakSet()

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
-from bagtag.export.waiting import Answer
+from bagtag.export.waiting import Future
 from bagtag.guard import Guard
 
 RETRY_SECONDS = 0.5
@@ -32,7 +32,7 @@ class Sender(Protocol):
     @property
     def pending(self) -> int: ...
 
-    def flush(self, retry_until: float) -> Answer[bool]: ...
+    def flush(self, retry_until: float) -> Future[bool]: ...
 
     def report_losses(self, *, pending: bool) -> None: ...
 

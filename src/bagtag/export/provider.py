@@ -1,47 +1,48 @@
 """Joining a tracer provider, and sending its spans where the environment says."""
 
-import os
-import sys
-import threading
 from time import monotonic
 from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanProcessor
 
-from bagtag import env
-from bagtag.export import exits, settings, standin
+from bagtag import env, names, runtime
+from bagtag.export import default_provider, exits, settings
 from bagtag.export.destination import Destination
-from bagtag.export.junction import Junction, release_neighbours
+from bagtag.export.processor import RoutingSpanProcessor, release_neighbours
 from bagtag.export.waiting import all_true
 from bagtag.guard import Guard, warn_once
-from bagtag.tracing import tracer
+from bagtag.runtime import Runtime
+from bagtag.settings import Settings
 
 _guard = Guard("joining a tracer provider")
-_lock = threading.RLock()
+_lock = runtime.lock
 
 
-class _Connection:
+class Pipeline:
     def __init__(self) -> None:
         self.provider: Any = None
         self.given = False
-        self.export = True
         self.variables: dict[str, str] | None = None
         self.routes: list[settings.Route] = []
         self.extras: list[SpanProcessor] = []
         # The last is the joined provider's. Earlier providers may still have spans open.
-        self.junctions: list[Junction] = []
+        self.junctions: list[RoutingSpanProcessor] = []
         self.wrappers: list[Any] = []
 
+    def after_fork(self) -> None:
+        for junction in self.junctions:
+            junction.after_fork()
 
-_now = _Connection()
+
+_now = Pipeline()
 
 
 def is_disabled() -> bool:
     return (env.text("OTEL_SDK_DISABLED") or "").lower() == "true"
 
 
-def connect(tracer_provider: trace.TracerProvider | None = None, *, export: bool = True) -> None:
+def connect(current: Runtime, chosen: Settings) -> None:
     """Join `tracer_provider`, or the application's, or make one that gives way to the application's.
 
     Calling it again changes nothing, unless the provider or the variables are new. After
@@ -51,17 +52,17 @@ def connect(tracer_provider: trace.TracerProvider | None = None, *, export: bool
     with _lock:
         if is_disabled():
             return
-        export = export and _now.export
+        current.pipeline = _now
+        tracer_provider, export = chosen.options.tracer_provider, current.exports
         variables = settings.fingerprint() if export else _now.variables
         routes = _now.routes if variables == _now.variables else settings.routes()
         provider = tracer_provider or (_now.provider if _now.given else trace.get_tracer_provider())
         if type(provider) is trace.ProxyTracerProvider:
             provider = trace.get_tracer_provider()  # The proxy may have been given after one was set.
         if type(provider) is trace.ProxyTracerProvider:
-            provider = standin.StandIn()
+            provider = default_provider.DefaultTracerProvider()
             provider.install()
 
-        _now.export = export
         if provider is _now.provider and routes is _now.routes:
             return
         if _now.provider is None:
@@ -69,7 +70,7 @@ def connect(tracer_provider: trace.TracerProvider | None = None, *, export: bool
         retired = [] if routes is _now.routes else _now.routes
         _now.variables, _now.routes = variables, routes
         _now.given = provider is not trace.get_tracer_provider()
-        standin.on_replaced = _follow_global
+        default_provider.on_replaced = _follow_global
         _join(provider)
         _close(retired)
 
@@ -91,12 +92,12 @@ def flush(timeout: float = 10) -> bool:
     return all_true(answers, deadline)
 
 
-def disconnect() -> None:
+def disconnect(current: Runtime) -> None:
     """Send what is queued, stop the threads and leave the provider. `connect()` works again afterwards."""
     global _now
     with _lock:
-        old, _now = _now, _Connection()
-        tracer.use(None)
+        old, _now = _now, Pipeline()
+        current.tracer = trace.NoOpTracer()
         theirs: list[exits.Sender] = [each for junction in old.junctions for each in junction.neighbours]
         for junction in old.junctions:
             junction.use((), (), enabled=False)
@@ -105,8 +106,8 @@ def disconnect() -> None:
         exits.forget(_senders)
         for wrapper in old.wrappers:
             vars(wrapper).pop("set_provider", None)
-        if isinstance(current := trace.get_tracer_provider(), standin.StandIn):
-            current.uninstall()
+        if isinstance(installed := trace.get_tracer_provider(), default_provider.DefaultTracerProvider):
+            installed.uninstall()
 
 
 def destinations() -> list[Destination]:
@@ -119,7 +120,7 @@ def application_exporters() -> list[str]:
     return [name for junction in _planned()[-1:] for name in junction.application_exporters]
 
 
-def _planned() -> list[Junction]:
+def _planned() -> list[RoutingSpanProcessor]:
     junctions = _now.junctions
     for junction in junctions:
         junction.refresh()
@@ -147,7 +148,7 @@ def _join(provider: Any) -> None:
     elif not known:
         _attach(provider)
     _update()
-    tracer.use(provider)
+    runtime.current.tracer = provider.get_tracer(names.SCOPE)
 
 
 def _join_wrapper(wrapper: Any) -> None:
@@ -166,7 +167,9 @@ def _join_wrapper(wrapper: Any) -> None:
 
 def _attach(provider: Any) -> None:
     if hasattr(provider, "add_span_processor"):
-        junction = Junction.on(provider, has_provider=not isinstance(provider, standin.StandIn))
+        junction = RoutingSpanProcessor.on(
+            provider, has_provider=not isinstance(provider, default_provider.DefaultTracerProvider)
+        )
         _now.junctions = [*(other for other in _now.junctions if other is not junction), junction]
     elif not isinstance(provider, trace.NoOpTracerProvider):
         warn_once(
@@ -184,14 +187,3 @@ def _close(routes: list[settings.Route], *others: exits.Sender) -> None:
     exits.drain([*(route.destination for route in routes), *others])
     for route in routes:
         route.destination.close()
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-    for junction in _now.junctions:
-        junction.after_fork()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_after_fork)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from opentelemetry.sdk.trace import ReadableSpan
 
 from bagtag import env
-from bagtag.export import langfuse, otlp
 from bagtag.export.destination import Destination
+from bagtag.export.sinks import langfuse, otlp
 
 _OTLP_NAMES = {"otlp": None, "otlp_proto_grpc": "grpc", "otlp_proto_http": "http"}
 
 
-class Surroundings(NamedTuple):
+class ProviderInfo(NamedTuple):
     """What the application has set up for itself."""
 
     has_provider: bool
@@ -26,7 +26,7 @@ class Route(NamedTuple):
     destination: Destination
     load: Callable[[], object]
     """Imports the exporter. The export thread must not, since a fork in mid-import hangs the child."""
-    applies: Callable[[Surroundings], bool]
+    applies: Callable[[ProviderInfo], bool]
     on_end: Callable[[ReadableSpan], None]
     on_start: Callable[..., None] | None = None
 
@@ -68,10 +68,10 @@ def _standard(name: str) -> Route:
     return Route(to, load, lambda app: not app.has_exporter, to.add)
 
 
-def _local(applies: Callable[[Surroundings], bool]) -> Route:
-    from bagtag.export import local, local_format
+def _local(applies: Callable[[ProviderInfo], bool]) -> Route:
+    from bagtag.export.sinks.sqlite import schema, writer
 
-    path = local_format.default_path()
+    path = schema.default_path()
 
     def check() -> None:
         """Looks without making the file, which would hide that nothing was ever recorded."""
@@ -82,7 +82,7 @@ def _local(applies: Callable[[Surroundings], bool]) -> Route:
             raise OSError(f"cannot write to {nearest}; fix that, or set BAGTAG_DB to another file")
         if shutil.disk_usage(nearest).free == 0:
             raise OSError("the disk is full; make room, or set BAGTAG_DB to a file on another disk")
-        local_format.is_store(path)
+        schema.is_store(path)
 
-    to = Destination("local", str(path), lambda: local.LocalExporter(path), check=check)
+    to = Destination("local", str(path), lambda: writer.LocalExporter(path), check=check)
     return Route(to, lambda: None, applies, to.add)

@@ -11,7 +11,7 @@ T = TypeVar("T")
 THREAD_PREFIX = "bagtag-export-"
 
 
-class Bell:
+class SignalSafeEvent:
     """Wakes one waiting thread. Unlike an `Event`, it is safe to ring in a finalizer or signal handler."""
 
     def __init__(self) -> None:
@@ -27,12 +27,12 @@ class Bell:
         self._silent.acquire(timeout=min(max(0, deadline - monotonic()), threading.TIMEOUT_MAX))
 
 
-class Answer(Generic[T]):
+class Future(Generic[T]):
     """A value that one thread sets and another waits for."""
 
     def __init__(self) -> None:
         self._value: T | None = None
-        self._bell = Bell()
+        self._bell = SignalSafeEvent()
 
     def set(self, value: T) -> None:
         self._value = value
@@ -45,15 +45,15 @@ class Answer(Generic[T]):
         return self._value
 
 
-def all_true(answers: list[Answer[bool]], deadline: float) -> bool:
+def all_true(answers: list[Future[bool]], deadline: float) -> bool:
     """Waits for every answer, even after a false one: the others' spans are still on their way."""
     results = [answer.wait(deadline) for answer in answers]
     return all(results)
 
 
-def in_thread(work: Callable[[], T], name: str = THREAD_PREFIX + "probe") -> Answer[T]:
+def in_thread(work: Callable[[], T], name: str = THREAD_PREFIX + "probe") -> Future[T]:
     """Start `work`, which must not raise, in a thread that never delays exit."""
-    answer: Answer[T] = Answer()
+    answer: Future[T] = Future()
     try:
         threading.Thread(target=lambda: answer.set(work()), name=name, daemon=True).start()
     except RuntimeError:  # Python 3.12 starts no thread once it is exiting.

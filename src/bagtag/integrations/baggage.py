@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from bagtag.integrations import table
-from bagtag.integrations.patches import Patches
+from bagtag.compat.patching import Patches
+from bagtag.integrations import activation
 
 _PROPAGATOR = "opentelemetry.baggage.propagation:W3CBaggagePropagator"
 _UTILS = "opentelemetry.instrumentation.utils"
@@ -17,20 +17,19 @@ def install(patches: Patches) -> None:
 
 def ensure_installed() -> None:
     """For a middleware that is used without `setup()`."""
-    if "baggage" not in table.switched_off():
-        table.enable(table.INTEGRATIONS["baggage"])
+    activation.require("baggage")
 
 
 def _extract(wrapped: Any, propagator: object, args: Any, kwargs: Any) -> Any:
-    from bagtag.propagation import stock
+    from bagtag.propagation import w3c_filter
 
-    return stock.extract(wrapped, *args, **kwargs)
+    return w3c_filter.extract(wrapped, *args, **kwargs)
 
 
 def _inject(wrapped: Any, propagator: object, args: Any, kwargs: Any) -> None:
-    from bagtag.propagation import stock
+    from bagtag.propagation import w3c_filter
 
-    stock.inject(wrapped, *args, **kwargs)
+    w3c_filter.inject(wrapped, *args, **kwargs)
 
 
 def _without_caller_spans(original: object) -> Any:

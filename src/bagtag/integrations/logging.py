@@ -4,8 +4,8 @@ from copy import copy
 from logging import LogRecord
 from typing import Any
 
+from bagtag.compat.patching import Patches
 from bagtag.guard import Guard
-from bagtag.integrations.patches import Patches
 from bagtag.propagation.logs import FIELDS, log_fields
 
 UNKNOWN = "-"

@@ -35,7 +35,7 @@ async def serve(app: App, policy: Policy, scope: Message, receive: Receive, send
     request = outer or Inbound()
     block = None
     with _guard:
-        block = request.admit(_read(scope), trusted, policy.foundry)
+        block = request.extract_request(_read(scope), trusted, policy.foundry)
     if outer is not None or block is None:
         with block or detached():
             return await app(scope, receive, send)

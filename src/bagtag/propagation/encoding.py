@@ -13,7 +13,7 @@ from pydantic_core import from_json, to_json
 from bagtag import names
 from bagtag.context import values
 from bagtag.context.masking import without_secrets
-from bagtag.context.model import UNSET, Mark, RequestContext, assemble, marks_of, now
+from bagtag.context.model import UNSET, Provenance, RequestContext, construct_unvalidated, now, provenance_of
 from bagtag.context.scope import BAGGAGE_KEY
 from bagtag.guard import warn_once
 
@@ -27,7 +27,7 @@ MAX_WRITTEN_BYTES = 8160
 _TENANT = names.METADATA_PREFIX + "tenant"
 _FIELD_OF = {name: field for field, name in names.ID_FIELDS.items()}
 _ESSENTIAL = frozenset((*_FIELD_OF, _TENANT))
-_STAYS_HOME = Mark.INFERRED | Mark.USER_FROM_FOUNDRY
+_STAYS_HOME = Provenance.INFERRED | Provenance.USER_FROM_FOUNDRY
 
 _TOKEN_PUNCTUATION = "!#$%&'*+^`|"
 _is_token = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
@@ -142,10 +142,10 @@ def members_of(context: RequestContext) -> dict[str, str]:
 
 def outgoing_fields(context: RequestContext) -> dict[str, Any]:
     """The fields without Foundry's user, or what a run inferred about itself. Do not change the dict."""
-    hidden = marks_of(context) & _STAYS_HOME
+    hidden = provenance_of(context) & _STAYS_HOME
     if not hidden:
         return context.__dict__
-    return context.__dict__ | {name: None for name, mark in Mark.OF_FIELD.items() if mark & hidden}
+    return context.__dict__ | {name: None for name, mark in Provenance.OF_FIELD.items() if mark & hidden}
 
 
 def context_in(members: Mapping[str, str], request_id: str | None) -> RequestContext:
@@ -162,7 +162,7 @@ def context_in(members: Mapping[str, str], request_id: str | None) -> RequestCon
             fields["tags"] = _tags_of(value)
     if metadata:
         fields["metadata"] = values.clean_metadata(metadata, limited=False)  # 1e999 is read as infinity.
-    return assemble(fields, Mark.SESSION_FROM_CALLER if fields["session_id"] else 0)
+    return construct_unvalidated(fields, Provenance.SESSION_FROM_CALLER if fields["session_id"] else 0)
 
 
 def request_id_in(members: Mapping[str, object]) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 from opentelemetry.context import Context
 
 from bagtag import names
-from bagtag.context.model import EMPTY, RequestContext, locker_of
+from bagtag.context.model import EMPTY, RequestContext, locals_of
 from bagtag.context.scope import BAGGAGE_KEY, active_state
 from bagtag.propagation import encoding
 from bagtag.propagation.inbound import HEADERS, inbound_of, request_id_of
@@ -59,11 +59,11 @@ def extract(headers: Mapping[Any, Any] | Iterable[tuple[Any, Any]] | None) -> Re
     if not (members or request_id or "traceparent" in found):
         return EMPTY
     context = encoding.context_in(members, request_id)
-    locker_of(context).arrive = partial(arrive, found, members)
+    locals_of(context).remote_parent = partial(remote_parent, found, members)
     return context
 
 
-def arrive(headers: Mapping[str, str], members: Mapping[str, str], base: Context) -> Context:
+def remote_parent(headers: Mapping[str, str], members: Mapping[str, str], base: Context) -> Context:
     """`base` with the sender's span, and the baggage that the sender passed on from others."""
     baggage = encoding.foreign(members) | encoding.baggage_in(base)
     return Context({**continuing(base, headers), BAGGAGE_KEY: baggage})

@@ -8,27 +8,28 @@ from urllib.parse import quote
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from bagtag import env, names
+from bagtag import names
 from bagtag.context.merge import merge
 from bagtag.context.model import (
     CALL_ID_HEADER,
     EMPTY,
     UNSET,
-    Mark,
+    Provenance,
     RequestContext,
-    assemble,
-    locker_of,
-    marks_of,
+    construct_unvalidated,
+    locals_of,
     new_id,
     now,
+    provenance_of,
 )
 from bagtag.context.scope import BAGGAGE_KEY, OTEL, SPAN_KEY, Scope, State, active, active_state
 from bagtag.context.values import usable_id
 from bagtag.guard import logger, warn_once
-from bagtag.propagation import encoding, trust
+from bagtag.propagation import encoding
 from bagtag.propagation.encoding import baggage_in
 from bagtag.propagation.traceparent import CallerSpan, continuing
-from bagtag.tracing.stamp import stamp
+from bagtag.settings import Settings
+from bagtag.tracing.stamping import stamp
 
 KEY = "bagtag.request"
 """Where an ASGI scope or a WSGI environ holds its `Inbound`."""
@@ -50,8 +51,9 @@ class Policy:
             raise TypeError(f"trust must be True, False or a function, not {trusted!r}")
         if not (foundry is None or isinstance(foundry, bool)):
             raise TypeError(f"foundry must be True or False, not {foundry!r}")
-        self.trust = trust.inbound() if trusted is None else trusted
-        self.foundry = trust.hosted_on_foundry() if foundry is None else foundry
+        settings = Settings().trust
+        self.trust = settings.inbound if trusted is None else trusted
+        self.foundry = settings.hosted_on_foundry if foundry is None else foundry
 
 
 def trust_failed(error: Exception) -> bool:
@@ -77,7 +79,7 @@ class Inbound(State):
         self.copies: list[dict[str, Any]] = []
         """Ordinary baggage that other instrumentors have read from the same headers."""
 
-    def admit(self, headers: Mapping[str, str], trusted: bool, foundry: bool) -> Scope:
+    def extract_request(self, headers: Mapping[str, str], trusted: bool, foundry: bool) -> Scope:
         """A scope, not yet entered, for the request that `headers` describe.
 
         A second call, from a middleware further in, replaces what the first believed.
@@ -119,11 +121,14 @@ class Inbound(State):
         if self.foundry:
             call_id = self.headers.get(CALL_ID_HEADER, "").strip()
             fields["call_id"] = call_id if _is_call_id(call_id) else None
-            fields["session_id"] = usable_id(env.text("FOUNDRY_AGENT_SESSION_ID"))
+            fields["session_id"] = usable_id(Settings().trust.foundry_session_id)
             if user_id := usable_id(self.headers.get(USER_HEADER)):
                 platform = {**UNSET, **fields, "user_id": user_id}
                 offered = merge(
-                    assemble(platform, Mark.USER_FROM_FOUNDRY | Mark.SESSION_FROM_CALLER), offered
+                    construct_unvalidated(
+                        platform, Provenance.USER_FROM_FOUNDRY | Provenance.SESSION_FROM_CALLER
+                    ),
+                    offered,
                 )
         self._offered = offered
         self._lasting = fields
@@ -134,19 +139,21 @@ class Inbound(State):
         if alone and self._offered is not None:
             return self._offered
         fields = UNSET | self._lasting
-        lasting = assemble(fields, Mark.SESSION_FROM_CALLER if fields["session_id"] else 0)
+        lasting = construct_unvalidated(fields, Provenance.SESSION_FROM_CALLER if fields["session_id"] else 0)
         return lasting if alone else merge(self._identified, self._offered, lasting)
 
     def identify(self, given: RequestContext) -> None:
         """Lay `given` over the headers, and over what earlier calls said."""
         request_id = given.request_id or self.context.request_id
-        marks = (
-            marks_of(self.context) & Mark.USER_FROM_FOUNDRY if given.user_id == self.context.user_id else 0
+        provenance = (
+            provenance_of(self.context) & Provenance.USER_FROM_FOUNDRY
+            if given.user_id == self.context.user_id
+            else 0
         )
         fields = {**given.__dict__, "request_id": request_id, "created_at": self.context.created_at}
-        self._identified = merge(assemble(fields, marks), self._identified)
+        self._identified = merge(construct_unvalidated(fields, provenance), self._identified)
         merged = self._merged()
-        self._settle(assemble(merged.__dict__, marks_of(merged), locker_of(self.context)))
+        self._settle(construct_unvalidated(merged.__dict__, provenance_of(merged), locals_of(self.context)))
 
     def _settle(self, context: RequestContext) -> None:
         if self._langfuse:
@@ -163,7 +170,7 @@ class Inbound(State):
         return request_id if _is_request_id(request_id) else quote(request_id, _PUNCTUATION)
 
 
-def believed(members: Mapping[str, Any], state: State | None) -> dict[str, Any]:
+def trusted_members(members: Mapping[str, Any], state: State | None) -> dict[str, Any]:
     """Other people's members, less those that the current request has refused."""
     request = inbound_of(state)
     refused = () if request is None else request.refused
@@ -200,12 +207,14 @@ def identify(**fields: Any) -> RequestContext:
         return EMPTY if state is None else state.context
     before = request.context.user_id
     request.identify(given)
-    marks = marks_of(request.context) & Mark.USER_FROM_FOUNDRY if given.user_id else 0
+    provenance = provenance_of(request.context) & Provenance.USER_FROM_FOUNDRY if given.user_id else 0
     for nested in _nested_in(request):
         own = nested.context
         if nested is state or own.user_id == before:  # Any other acts for someone else on purpose.
             ids = {"request_id": own.request_id, "parent_id": own.parent_id, "created_at": own.created_at}
-            nested.update(merge(assemble(given.__dict__ | ids, marks), own, request.context))
+            nested.update(
+                merge(construct_unvalidated(given.__dict__ | ids, provenance), own, request.context)
+            )
     return state.context
 
 

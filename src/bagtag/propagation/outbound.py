@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bagtag import names
-from bagtag.context import scope
+from bagtag import names, runtime
 from bagtag.context.model import CALL_ID_HEADER, EMPTY
 from bagtag.context.scope import OTEL, State
 from bagtag.guard import Guard
-from bagtag.propagation import encoding, trust
-from bagtag.propagation.inbound import believed, inbound_of
+from bagtag.propagation import encoding
+from bagtag.propagation.inbound import inbound_of, trusted_members
 from bagtag.propagation.traceparent import trace_headers
 
 guard = Guard("adding headers to a call")
@@ -18,6 +17,7 @@ guard = Guard("adding headers to a call")
 def headers_for(state: State, host: str | None, own: Mapping[str, Any]) -> dict[str, str]:
     """The headers to lay over the application's `own`, whose keys ignore case, on a call to `host`."""
     added = {}
+    trust = runtime.current.settings.trust
     if trust.is_trusted(host):
         if "traceparent" not in own:
             added = trace_headers()
@@ -46,13 +46,13 @@ def copy_of(request: Any) -> Any:
 def whole_baggage(state: State | None, existing: object) -> str:
     """The header with the whole context, and other people's members from `existing` and ordinary baggage."""
     context = EMPTY if state is None else state.context
-    theirs = believed(still_valid(existing, context.request_id), state) if existing else {}
+    theirs = trusted_members(still_valid(existing, context.request_id), state) if existing else {}
     theirs |= encoding.foreign(encoding.baggage_in(OTEL.get()))
-    if state is not None and (last := state.wire) and last[0] is context and last[1] == theirs:
+    if state is not None and (last := state.baggage_header) and last[0] is context and last[1] == theirs:
         return str(last[2])
     header = encoding.write(encoding.members_of(context) | theirs)
     if state is not None:
-        state.wire = context, theirs, header
+        state.baggage_header = context, theirs, header
     return header
 
 
@@ -64,7 +64,7 @@ def still_valid(header: object, request_id: object) -> dict[str, str]:
 
 def ordinary_members(state: State) -> dict[str, Any]:
     """The part of the context that goes wherever trace context goes."""
-    shared = scope.shared_baggage
+    shared = runtime.current.shared_baggage
     return {names.REQUEST_ID: state.context.request_id} if shared is None else shared(state.context)
 
 

@@ -51,6 +51,7 @@ def opened(source: str, url: str | None) -> Iterator[Reader]:
     name = source.strip().lower()
     if name not in READERS:
         raise ValueError(f"{source!r} is not a back end; use one of: {', '.join(READERS)}")
-    reader_class = getattr(import_module(f"bagtag.query.{name}"), READERS[name])
+    module = "sqlite" if name == "local" else name
+    reader_class = getattr(import_module(f"bagtag.query.backends.{module}"), READERS[name])
     with closing(reader_class((url or "").strip() or None)) as reader:
         yield reader

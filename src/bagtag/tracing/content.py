@@ -14,11 +14,10 @@ from uuid import UUID
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_json
 
-from bagtag import env
+from bagtag import runtime
 from bagtag.context.carriers import FIELD
 from bagtag.context.model import RequestContext
 
-VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 MAX_BYTES = 16 * 1024
 """The most that one attribute holds."""
 CUT = "…[cut]"
@@ -26,13 +25,10 @@ CUT = "…[cut]"
 _MAX_DEPTH = 16
 _SCALARS = (int, float, date, time, timedelta, Decimal, UUID)
 _COLLECTIONS = (list, tuple, set, frozenset)
-_MODES = {"no_content": False, "span_only": True, "event_only": False, "span_and_event": True} | env.FLAGS
-
-enabled = False
 
 
-def wanted_by_environment() -> bool:
-    return env.choice(VARIABLE, _MODES, False)
+def enabled() -> bool:
+    return runtime.current.settings.content.capture is True
 
 
 def encode(value: object) -> str:

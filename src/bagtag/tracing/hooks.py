@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 from types import CoroutineType
 from typing import Any
 
-from bagtag.context.isolation import Source, aisolate, isolate
 from bagtag.context.scope import Snapshot
+from bagtag.context.streams import Source, aisolate, isolate
 from bagtag.guard import Guard
 from bagtag.tracing.steps import Step
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from opentelemetry.trace import SpanContext, TraceFlags
 
-from bagtag.context import saved
+from bagtag.context import serialization
 from bagtag.context.model import RequestContext, restore
 from bagtag.guard import warn_once
 
@@ -24,7 +24,11 @@ def dump(context: RequestContext, span: SpanContext, *, identity: bool) -> str:
 
     It is one string of ASCII, which every database takes and which is cheap to write again and again.
     """
-    fields = saved.dump(context) if identity else {"v": saved.VERSION, "request_id": context.request_id}
+    fields = (
+        serialization.dump(context)
+        if identity
+        else {"v": serialization.VERSION, "request_id": context.request_id}
+    )
     if span.is_valid:
         fields["span"] = f"{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
     return json.dumps(fields, separators=(",", ":"))
@@ -36,7 +40,7 @@ def load(metadata: Mapping[str, Any] | None, *, identity: bool) -> Pause | None:
         return None
     try:
         fields = json.loads(metadata[KEY])
-        context = saved.load(fields)
+        context = serialization.load(fields)
         span = _span(fields["span"]) if "span" in fields else None
     except (ValueError, TypeError, AttributeError, RecursionError):
         warn_once(

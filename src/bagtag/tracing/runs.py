@@ -10,10 +10,10 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, NonRecordingSpan, SpanKind
 
-from bagtag import names
+from bagtag import names, runtime
 from bagtag.context import carriers
 from bagtag.context.merge import merge
-from bagtag.context.model import Mark, RequestContext, assemble, locker_of, marks_of
+from bagtag.context.model import Provenance, RequestContext, construct_unvalidated, locals_of, provenance_of
 from bagtag.context.request import from_baggage
 from bagtag.context.scope import (
     NOWHERE,
@@ -25,12 +25,12 @@ from bagtag.context.scope import (
     State,
     active_state,
     current,
-    surroundings,
+    resolve_parent,
 )
 from bagtag.guard import Guard
-from bagtag.tracing import failures, tracer
+from bagtag.tracing import errors
 from bagtag.tracing.pauses import Pause
-from bagtag.tracing.stamp import more_metadata
+from bagtag.tracing.stamping import more_metadata
 from bagtag.tracing.steps import SUBJECT_KEY, Attributes, Step
 
 _starting = Guard("starting a span")
@@ -42,7 +42,7 @@ _last_here: ContextVar[tuple[list[Any], int, float] | None] = ContextVar("bagtag
 class Run(Step):
     """A step that also has a context of its own. With no `name` it makes no spans."""
 
-    outcome = failures.COMPLETED
+    outcome = errors.COMPLETED
     """How the run ends if nothing is raised. Integrations set it when they see a pause."""
     error: BaseException | None = None
     """What really ended the run, if the framework raises something else through it, or nothing."""
@@ -101,7 +101,7 @@ class Run(Step):
         scope.__enter__()
         if name is not None:
             try:
-                self.span = tracer.current.start_span(name, scope.otel, kind, attributes, links)
+                self.span = runtime.current.tracer.start_span(name, scope.otel, kind, attributes, links)
             except Exception as error:  # Someone's span processor. The run still has its context.
                 _starting.report(error)
             else:
@@ -117,16 +117,18 @@ class Run(Step):
         """Take the thread id that the framework made up, in place of one that this run made up."""
         context, state, outer = self.context, self.state, self._outer
         inherited = outer is not None and outer.context.thread_id == context.thread_id
-        if thread_id and marks_of(context) & Mark.THREAD_GENERATED and not inherited:
+        if thread_id and provenance_of(context) & Provenance.THREAD_GENERATED and not inherited:
             fields = {**context.__dict__, "thread_id": thread_id}
-            self.context = state.context = assemble(fields, marks_of(context), locker_of(context))
+            self.context = state.context = construct_unvalidated(
+                fields, provenance_of(context), locals_of(context)
+            )
 
     def end(self, error: BaseException | None = None, result: Any = None) -> None:
         self.open = False
         error, self.error = self.error or error, None
-        outcome = self.outcome if error is None else failures.outcome_of(error)
-        if outcome == failures.CANCELLED and self.outcome == failures.INTERRUPTED:
-            outcome = failures.INTERRUPTED  # The reader left at the pause.
+        outcome = self.outcome if error is None else errors.outcome_of(error)
+        if outcome == errors.CANCELLED and self.outcome == errors.INTERRUPTED:
+            outcome = errors.INTERRUPTED  # The reader left at the pause.
         scope, outer = self.scope, self._outer
         scope.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
         # The state refers to this run, and tasks that outlive the run keep the state.
@@ -134,19 +136,19 @@ class Run(Step):
         self.detail = None
         if outer is not None and outer.run is None and not scope.revoked:
             _last_here.set((outer.latest, self.trace_id, perf_counter()))
-        self._finish(error if outcome == failures.FAILED else None, result, {names.RUN_OUTCOME: outcome})
+        self._finish(error if outcome == errors.FAILED else None, result, {names.RUN_OUTCOME: outcome})
 
 
 def sources(
     given: RequestContext | None,
 ) -> tuple[RequestContext | None, RequestContext | None, State | None, Context]:
     """What a run that starts here merges, and the state and OpenTelemetry context around it."""
-    outer, base, adopted = surroundings(
+    outer, base, adopted = resolve_parent(
         new_request=given is not None and given.request_id != current().request_id
     )
     if outer is None:
         return given, from_baggage(adopted) if adopted else None, None, base
-    if given is not None and marks_of(given) & Mark.FROM_RUN:
+    if given is not None and provenance_of(given) & Provenance.FROM_RUN:
         given = None  # The enclosing run's own, or else another request's, in a copy of its carrier.
     return given, outer.context, outer, base
 

@@ -7,12 +7,12 @@ from opentelemetry import context as otel
 from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode
 
-from bagtag import names
-from bagtag.context.isolation import OnChunk
+from bagtag import names, runtime
 from bagtag.context.scope import OTEL, SPAN_KEY
+from bagtag.context.streams import OnChunk
 from bagtag.guard import Guard
-from bagtag.tracing import failures, tracer
-from bagtag.tracing.stamp import OWN_KEY, put
+from bagtag.tracing import errors
+from bagtag.tracing.stamping import OWN_KEY, put
 
 SUBJECT_KEY = otel.create_key("bagtag.subject")
 _describing, _ending = Guard("describing a failure"), Guard("ending a span")
@@ -34,7 +34,7 @@ class Step:
         """`subject` is the object being called, for `is_current`."""
         # The stamping processor sets the attributes, which saves the SDK checking and copying each one.
         context = Context({**OTEL.get(), SUBJECT_KEY: id(subject), OWN_KEY: attributes})
-        self.span = span = tracer.current.start_span(name, context, kind)
+        self.span = span = runtime.current.tracer.start_span(name, context, kind)
         if dict.pop(context, OWN_KEY, None) is not None:
             span.set_attributes(attributes)
         dict.__setitem__(context, SPAN_KEY, span)
@@ -46,7 +46,7 @@ class Step:
         except ValueError:
             pass  # The garbage collector is closing a coroutine, in a context that never held this span.
         self._finish(
-            error if error is not None and failures.outcome_of(error) == failures.FAILED else None,
+            error if error is not None and errors.outcome_of(error) == errors.FAILED else None,
             result,
             None,
         )
@@ -75,8 +75,8 @@ class Step:
 def _record(span: Span, failure: BaseException) -> None:
     description = None
     with _describing:
-        put(span, {names.ERROR_TYPE: failures.type_name(failure)})
-        description, event = failures.describe(failure)
+        put(span, {names.ERROR_TYPE: errors.type_name(failure)})
+        description, event = errors.describe(failure)
         span.add_event("exception", event)
     span.set_status(StatusCode.ERROR, description)
 

@@ -15,7 +15,7 @@ def main() -> None:
     from bagtag import query
     from bagtag.cli.listing import print_requests
     from bagtag.cli.terminal import print_story
-    from bagtag.export.local_format import default_path
+    from bagtag.export.sinks.sqlite.schema import default_path
 
     if missing := [name for name in _NEEDS if find_spec(name) is None]:
         sys.exit(

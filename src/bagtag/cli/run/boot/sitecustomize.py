@@ -18,9 +18,10 @@ def _switch_on() -> None:
         sys.stderr.write(f"bagtag is not installed for {sys.executable}, so this process is not traced\n")
         return
     from bagtag import _setup
-    from bagtag.integrations import table
+    from bagtag.registry import INTEGRATIONS
+    from bagtag.settings import Options
 
-    _setup.switch_on_unasked(table.INTEGRATIONS.keys() - table.switched_off())
+    _setup.auto_instrument(INTEGRATIONS, Options())
 
 
 try:

@@ -1,0 +1,7 @@
+"""GoogleADK."""
+
+from bagtag.compat.patching import Patches
+
+
+def install(patches: Patches) -> None:
+    pass

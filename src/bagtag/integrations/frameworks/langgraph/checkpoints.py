@@ -1,0 +1,156 @@
+"""Keeps a run's context in its checkpoints, and finds it again when the run is resumed."""
+
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+from langgraph.types import Command
+
+from bagtag.compat.patching import Patches
+from bagtag.context.model import EMPTY, RequestContext
+from bagtag.guard import Guard, logger
+from bagtag.tracing import pauses
+from bagtag.tracing.hooks import Args, Kwargs, argument
+from bagtag.tracing.pauses import Pause
+from bagtag.tracing.runs import current_run
+
+Config = dict[str, Any]
+
+_MAX_EDITS = 100
+_saving = Guard("saving the context in a checkpoint")
+
+
+class Found(NamedTuple):
+    interrupts: tuple[Any, ...] | None = None
+    """`None` if the thread is not paused, and empty at a static interrupt."""
+    pause: Pause | None = None
+    """What the paused run saved."""
+
+
+class GraphRun:
+    """What the hooks keep about one run of a graph."""
+
+    __slots__ = ("invoking", "saved", "streaming", "untraced_nodes")
+
+    def __init__(self, invoking: object, untraced_nodes: frozenset[str]) -> None:
+        self.invoking = invoking
+        """The graph, from the call of its `invoke` until that calls its `stream`."""
+        self.streaming = invoking is None
+        self.untraced_nodes = untraced_nodes
+        self.saved: str | None = None
+
+
+def install(patches: Patches) -> None:
+    # This late, the context reaches the checkpointer alone, and no stream chunk or callback.
+    for loop in ("SyncPregelLoop", "AsyncPregelLoop"):
+        cls, former = f"langgraph.pregel._loop:{loop}", "_checkpointer_put_after_previous"  # Early 1.2.
+        older = (found := patches.find(cls)) and hasattr(found[2], former)
+        patches.wrap(f"{cls}.{former if older else '_put_checkpoint_after_previous'}", _save)
+    patches.wrap("langgraph.pregel._loop:map_debug_checkpoint", _hide)
+
+
+def _save(wrapped: Any, loop: Any, args: Args, kwargs: Kwargs) -> Any:
+    with _saving:
+        run = current_run()
+        if run is not None and type(run.detail) is GraphRun and not loop.is_nested:
+            if run.detail.saved is None:
+                run.detail.saved = pauses.dump(run.context, run.span.get_span_context(), identity=True)
+            *before, metadata, versions = args
+            if "source" in metadata:
+                args = (*before, {**metadata, pauses.KEY: run.detail.saved}, versions)
+    return wrapped(*args, **kwargs)
+
+
+def _hide(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    """A resumed stream shows the checkpoint that it loaded, and its reader may be another user."""
+    for chunk in wrapped(*args, **kwargs):
+        with _saving:
+            chunk["metadata"] = {key: value for key, value in chunk["metadata"].items() if key != pauses.KEY}
+        yield chunk
+
+
+def thread_to_resume(graph: Any, args: Args, kwargs: Kwargs) -> Config | None:
+    """The config of the thread that this call may be resuming, or `None` if it cannot be a resume."""
+    given = argument(args, kwargs, 0, "input")
+    if given is not None and not isinstance(given, Command):
+        return None
+    config = argument(args, kwargs, 1, "config") or {}
+    keys = {**(graph.config or {}).get("configurable", {}), **config, **(config.get("configurable") or {})}
+    if "__pregel_task_id" in keys or keys.get("thread_id") is None:
+        return None  # A subgraph: the run around it has been linked.
+    if not graph.checkpointer and "__pregel_checkpointer" not in keys:
+        return None
+    wanted = (
+        "thread_id",
+        "__pregel_checkpointer",
+        *(() if keys.get("checkpoint_ns") else ("checkpoint_id",)),
+    )
+    own = {key: value for key, value in (config.get("configurable") or {}).items() if "checkpoint" not in key}
+    return {"configurable": own | {key: keys[key] for key in wanted if keys.get(key) is not None}}
+
+
+def _search(config: Any) -> Generator[Any, Any, Found]:
+    """Yields the config of each state that it needs, and is sent that state."""
+    state = yield config
+    if not state.tasks:
+        return Found()
+    interrupts = state.interrupts
+    # `update_state` writes checkpoints outside any run. The one that they edit has the context.
+    for _ in range(_MAX_EDITS):
+        metadata = state.metadata or {}
+        if pauses.KEY in metadata or metadata.get("source") != "update" or not state.parent_config:
+            break
+        parent = {**config["configurable"], **state.parent_config["configurable"]}
+        state = yield {"configurable": parent}
+    # Edits to a finished thread begin a new turn, which inherits nothing.
+    return Found(interrupts, pauses.load(state.metadata, identity=True) if state.tasks else None)
+
+
+def read(graph: Any, config: Any) -> Found:
+    search = _search(config)
+    try:
+        config = next(search)
+        while True:
+            config = search.send(graph.get_state(config))
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+
+
+async def aread(graph: Any, config: Any) -> Found:
+    search = _search(config)
+    try:
+        config = next(search)
+        while True:
+            config = search.send(await graph.aget_state(config))
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+
+
+def find_pause(graph: Any, config: Config) -> Found:
+    try:
+        return read(graph, config)
+    except Exception:
+        logger.debug("The checkpointer failed; the run will meet the same error", exc_info=True)
+        return Found()
+
+
+async def afind_pause(graph: Any, config: Config) -> Found:
+    try:
+        return await aread(graph, config)
+    except Exception:
+        logger.debug("The checkpointer failed; the run will meet the same error", exc_info=True)
+        return Found()
+
+
+def paused_context(graph: Any, config: Any) -> RequestContext:
+    """The context of the run that is paused on this thread, or `RequestContext.EMPTY`.
+
+    Pass it to `request()`, or in the carrier, to resume as the paused user.
+    """
+    pause = read(graph, config).pause
+    return EMPTY if pause is None else pause.context
+
+
+async def apaused_context(graph: Any, config: Any) -> RequestContext:
+    """`paused_context` for an async checkpointer."""
+    pause = (await aread(graph, config)).pause
+    return EMPTY if pause is None else pause.context

@@ -1,0 +1,1 @@
+"""HTTP clients, which carry the context to trusted hosts."""

@@ -1,0 +1,7 @@
+"""ProcessExit."""
+
+from bagtag.compat.patching import Patches
+
+
+def install(patches: Patches) -> None:
+    pass

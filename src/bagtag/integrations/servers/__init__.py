@@ -1,0 +1,1 @@
+"""Servers, where a request begins."""

@@ -1,0 +1,1 @@
+"""Pools, queues and schedulers, which run one request's work somewhere else."""
