@@ -2,49 +2,48 @@
 
 A script lists the model's replies within one turn. Each is text, a `Call`, or a list of calls.
 In text, `{result}` stands for the last tool result. The model keeps no state, so runs can share it.
+
+Each function imports its own framework, because the other one may not be installed.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from bagtag.cli.demo.scripted_replies import Call, Reply
 
 if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel
     from pydantic_ai.models import Model
 
-NAME = "scripted-1"
-
-
-class Call:
-    def __init__(self, tool: str, /, **arguments: Any) -> None:
-        self.tool, self.arguments = tool, arguments
-
-
-Reply = str | Call | list[Call]
-
-
-def reply_at(script: Sequence[Reply], index: int, result: object) -> tuple[str, list[Call]]:
-    reply = script[min(index, len(script) - 1)]
-    if isinstance(reply, str):
-        return reply.replace("{result}", str(result)), []
-    return "", reply if isinstance(reply, list) else [reply]
-
-
-def tokens(text: str) -> list[str]:
-    return re.findall(r"\s*\S+", text)
+__all__ = ["Call", "Reply", "langchain_model", "pydantic_ai_model"]
 
 
 def langchain_model(*script: Reply, delay: float = 0) -> BaseChatModel:
-    """`delay` is the seconds that each reply takes."""
+    """A LangChain chat model that follows a script.
+
+    Args:
+        *script: Its replies within one turn.
+        delay: The seconds that each reply takes.
+
+    Example:
+        create_agent(langchain_model(Call("find_order", number=7), "It is {result}"), [find_order])
+    """
     from bagtag.cli.demo.scripted_langchain import ScriptedModel
 
     return ScriptedModel(script=script, delay=delay)
 
 
 def pydantic_ai_model(*script: Reply, delay: float = 0) -> Model:
-    """`delay` is the seconds that each reply takes."""
+    """A PydanticAI model that follows a script.
+
+    Args:
+        *script: Its replies within one turn.
+        delay: The seconds that each reply takes.
+
+    Example:
+        Agent(pydantic_ai_model(Call("find_order", number=7), "It is {result}"), tools=[find_order])
+    """
     from bagtag.cli.demo.scripted_pydantic_ai import scripted_model
 
     return scripted_model(script, delay)

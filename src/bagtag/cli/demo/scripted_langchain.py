@@ -10,7 +10,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 
-from bagtag.cli.demo.models import NAME, reply_at, tokens
+from bagtag.cli.demo.scripted_replies import NAME, reply_at, tokens
 
 
 class ScriptedModel(BaseChatModel):

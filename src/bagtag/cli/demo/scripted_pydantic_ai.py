@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import AgentInfo, DeltaToolCall, FunctionModel
 
-from bagtag.cli.demo.models import NAME, Call, Reply, reply_at, tokens
+from bagtag.cli.demo.scripted_replies import NAME, Call, Reply, reply_at, tokens
 
 
 def scripted_model(script: Sequence[Reply], delay: float) -> FunctionModel:
