@@ -110,9 +110,15 @@ def test_without_a_framework_the_other_commands_work(bare):
     assert bare.run("bagtag", "run", "python", "-c", program).stdout == "True\n"
 
 
-@pytest.mark.parametrize("module", ["export.otlp_http", "export.otlp_grpc", "query.jaeger", "query.langfuse"])
-def test_without_extras_what_is_imported_late_has_its_dependencies(bare, module):
-    assert not bare.run("python", "-c", f"import bagtag.{module}").stderr
+@pytest.mark.parametrize("package", ["export", "query", "cli.page"])
+def test_without_extras_what_is_imported_late_has_its_dependencies(bare, package):
+    program = f"""if True:
+        import importlib, pkgutil, bagtag.{package} as package
+
+        for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+            importlib.import_module(module.name)
+    """
+    assert not bare.run("python", "-c", program).stderr
 
 
 def test_make_names_a_python_that_it_cannot_use(tmp_path):

@@ -33,7 +33,7 @@ def under(*launcher, code=NO_TRACING_CODE, **env):
 
 def test_every_integration_has_an_entry_point():
     points = importlib.metadata.entry_points(group="opentelemetry_instrumentor")
-    ours = {point.name: point.load()._name for point in points if point.name.startswith("bagtag_")}
+    ours = {point.name: point.load().name for point in points if point.name.startswith("bagtag_")}
     assert ours == {f"bagtag_{name}": name for name in INTEGRATIONS}
 
 
@@ -53,8 +53,6 @@ def test_libraries_that_import_each_other_after_setup_are_all_hooked(first):
     done = run_python(f"""
         import sys, bagtag
         from bagtag import runtime
-from bagtag.integrations import activation
-from bagtag.registry import INTEGRATIONS
         bagtag.setup()
         import {first}
         hooks = [sorted(patches.active) for patches in runtime.current.patches.values()]
