@@ -30,11 +30,34 @@ ID_FIELDS: Final = {
 # On a run's span.
 RUN_MODE: Final = "bagtag.run.mode"
 RUN_OUTCOME: Final = "bagtag.run.outcome"
+RUN_CALLER: Final = "bagtag.run.caller"
+"""`run` within a run of this process, `service` if another process's run made the request, or absent."""
 MORE_METADATA: Final = "bagtag.more_metadata"
 PAUSED_USER_ID: Final = "bagtag.paused_user_id"
+APPROVAL_DECISIONS: Final = "bagtag.approval.decisions"
+"""On a resume: `approved`, `rejected` or `edited`, for each tool call that was waiting."""
+APPROVAL_TOOLS: Final = "bagtag.approval.tools"
+"""The tool that each of those decisions is about, or an empty string if that is not known."""
+APPROVAL_CALL_IDS: Final = "bagtag.approval.call_ids"
+
+# On a server's span.
+REQUEST_OUTCOME: Final = "bagtag.request.outcome"
+HTTP_METHOD: Final = "http.request.method"
+HTTP_STATUS: Final = "http.response.status_code"
+HTTP_ROUTE: Final = "http.route"
 
 # On a graph node's span.
 NODE: Final = "bagtag.node"
+NODE_STEP: Final = "bagtag.node.step"
+
+# On a model call's span.
+PROMPT_NAME: Final = "bagtag.prompt.name"
+PROMPT_VERSION: Final = "bagtag.prompt.version"
+FROM_CACHE: Final = "bagtag.from_cache"
+"""True if the framework's own cache answered, so that no provider was asked or paid."""
+
+# On a span whose error text had its values left out, because content is off.
+ERROR_WITHHELD: Final = "bagtag.error.values_withheld"
 
 # The GenAI semantic conventions.
 OPERATION: Final = "gen_ai.operation.name"
@@ -43,22 +66,60 @@ WORKFLOW_NAME: Final = "gen_ai.workflow.name"
 TOOL_NAME: Final = "gen_ai.tool.name"
 TOOL_CALL_ID: Final = "gen_ai.tool.call.id"
 PROVIDER: Final = "gen_ai.provider.name"
+REQUEST_PREFIX: Final = "gen_ai.request."
 REQUEST_MODEL: Final = "gen_ai.request.model"
+REQUEST_STREAM: Final = "gen_ai.request.stream"
+SERVICE_TIER: Final = "gen_ai.request.service_tier"
+"""The tier that served the call if the reply says, since that sets the price, or else the one asked for."""
 RESPONSE_MODEL: Final = "gen_ai.response.model"
+RESPONSE_ID: Final = "gen_ai.response.id"
 FINISH_REASONS: Final = "gen_ai.response.finish_reasons"
 TIME_TO_FIRST_CHUNK: Final = "gen_ai.response.time_to_first_chunk"
+USAGE_PREFIX: Final = "gen_ai.usage."
 INPUT_TOKENS: Final = "gen_ai.usage.input_tokens"
+"""Includes the tokens that were read from the provider's cache, and those written to it."""
 OUTPUT_TOKENS: Final = "gen_ai.usage.output_tokens"
+"""Includes the reasoning tokens."""
 CACHED_TOKENS: Final = "gen_ai.usage.cache_read.input_tokens"
+CACHE_WRITE_TOKENS: Final = "gen_ai.usage.cache_write.input_tokens"
+REASONING_TOKENS: Final = "gen_ai.usage.reasoning.output_tokens"
+EMBEDDING_DIMENSIONS: Final = "gen_ai.embeddings.dimension.count"
+SERVER_ADDRESS: Final = "server.address"
+SERVER_PORT: Final = "server.port"
 ERROR_TYPE: Final = "error.type"
 
-# Content, recorded only on request.
+MODEL_OPERATIONS: Final = frozenset({"chat", "text_completion", "generate_content", "embeddings"})
+"""The values of `OPERATION` that stand for one request to a model."""
+
+# Content, recorded only on request. The messages are on a run's span too.
 INPUT_MESSAGES: Final = "gen_ai.input.messages"
+SYSTEM_INSTRUCTIONS: Final = "gen_ai.system_instructions"
+"""Other tracers write this. bagtag's system prompt is the first of the input messages."""
 OUTPUT_MESSAGES: Final = "gen_ai.output.messages"
+TOOL_DEFINITIONS: Final = "gen_ai.tool.definitions"
+"""A JSON array of objects with `type`, `name`, and if they fit `description` and `parameters`."""
 TOOL_ARGUMENTS: Final = "gen_ai.tool.call.arguments"
 TOOL_RESULT: Final = "gen_ai.tool.call.result"
 RETRIEVAL_QUERY: Final = "gen_ai.retrieval.query.text"
 RETRIEVAL_DOCUMENTS: Final = "gen_ai.retrieval.documents"
+PAUSE_QUESTION: Final = "bagtag.pause.question"
+RESUME_ANSWER: Final = "bagtag.resume.answer"
+
+# A score, as an event.
+EVALUATION_EVENT: Final = "gen_ai.evaluation.result"
+EVALUATION_NAME: Final = "gen_ai.evaluation.name"
+EVALUATION_VALUE: Final = "gen_ai.evaluation.score.value"
+EVALUATION_LABEL: Final = "gen_ai.evaluation.score.label"
+EVALUATION_EXPLANATION: Final = "gen_ai.evaluation.explanation"
+
+# Metrics.
+MODEL_DURATION_METRIC: Final = "gen_ai.client.operation.duration"
+FIRST_CHUNK_METRIC: Final = "gen_ai.client.operation.time_to_first_chunk"
+TOKEN_METRIC: Final = "gen_ai.client.token.usage"
+TOOL_DURATION_METRIC: Final = "gen_ai.execute_tool.duration"
+AGENT_DURATION_METRIC: Final = "gen_ai.invoke_agent.duration"
+WORKFLOW_DURATION_METRIC: Final = "gen_ai.invoke_workflow.duration"
+TOKEN_TYPE: Final = "gen_ai.token.type"
 
 
 def is_context_name(name: str) -> bool:
