@@ -15,7 +15,7 @@ def parse(arguments=None):
     add("sections", nargs="*", metavar="SECTION", help=f"any of: {', '.join(SECTIONS)}")
     add("-w", "--workload", action="append", choices=WORKLOADS, help="compare with the peers on this one")
     add("--content", choices=["off", "on"], help="compare or profile with content only off, or only on")
-    add("--seconds", type=float, default=22, help="for each comparison; the other sections scale with it")
+    add("--seconds", type=float, default=16, help="for each comparison; the other sections scale with it")
     add("--quick", action="store_true", help="few rounds and a small store: rough figures")
     add("--profile", choices=WORKLOADS, help="print where bagtag's time goes on this workload")
     add("--unsampled", action="store_true", help="profile runs that are not sampled")
@@ -30,13 +30,12 @@ def parse(arguments=None):
     return options
 
 
-def _compare(options, seconds, texts):
+def _compare(options, seconds):
     results = []
     for content in [options.content == "on"] if options.content else [False, True]:
         for name in options.workload or WORKLOADS:
             results.append(peers.compare(name, content, seconds))
             print(peers.detail(results[-1]), end="\n\n", flush=True)
-    texts["contenders"] = "\n\n".join(map(peers.detail, results))
     if options.write:
         report.CHART.write_text(chart.draw(results), "utf-8")
     return peers.summary(results)
@@ -51,7 +50,7 @@ def main():
     seconds = 1 if options.quick else options.seconds
     texts = {"conditions": report.conditions()}
     measures = {
-        "peers": partial(_compare, options, seconds, texts),
+        "peers": partial(_compare, options, seconds),
         "unsampled": partial(targets.unsampled, seconds),
         "chunks": partial(targets.chunks, seconds),
         "growth": partial(targets.growth, seconds),

@@ -19,7 +19,7 @@ import bagtag
 from bagtag import names
 from benchmarks import contenders, workloads
 from benchmarks import propagation as hooks
-from benchmarks.processes import apart, receiver
+from benchmarks.processes import apart
 from benchmarks.report import table
 from benchmarks.rounds import estimate, interleave, minus
 from benchmarks.workloads import QUESTION, SCRIPT, Carrier
@@ -149,21 +149,19 @@ def _destination(contender, seconds):
                     tracer.start_span("chat m-1", attributes=attributes).end()
         if not tracing.flush():
             raise RuntimeError("the spans were not exported")
-        contenders.encoder.payloads.clear()
 
     sizes = (chat, chat | {"gen_ai.input.messages": "Some words" * 1000})
     return [_time(partial(send, attributes), seconds, calls=1) / batch for attributes in sizes]
 
 
 def _destinations(seconds):
-    with TemporaryDirectory() as folder, receiver() as (url, _):
-        langfuse = {"LANGFUSE_PUBLIC_KEY": "pk", "LANGFUSE_SECRET_KEY": "sk", "LANGFUSE_BASE_URL": url}
+    with TemporaryDirectory() as folder:
         local = {"BAGTAG_DB": os.path.join(folder, "spans.db")}
         ways = {
-            "The SDK's batch processor and encoder": contenders.ours,
-            "OTLP over HTTP": partial(contenders.ours_sending, contenders.otlp_variables(url)),
-            "Langfuse": partial(contenders.ours_sending, langfuse),
-            "The local store": partial(contenders.ours_sending, local),
+            "The SDK's batch processor and OTLP exporter": contenders.ours_on_the_applications_exporter,
+            "OTLP over HTTP": contenders.ours,
+            "Langfuse": partial(contenders.ours, variables=contenders.langfuse_variables()),
+            "The local store": partial(contenders.ours, variables=local),
         }
         return {title: apart(_destination, contender, seconds) for title, contender in ways.items()}
 

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from benchmarks.peers import FILLED, OURS, TARGET
+from benchmarks.peers import FLOOR, OURS
 from benchmarks.workloads import WORKLOADS
 
 _TEXT, _OURS, _PEER = "#768390", "#2f81f7", "#8b949e"
@@ -22,16 +22,14 @@ def _pair(x, y, result):
     """Each pair has its own scale: the peer's bar is always as long."""
     ratio, peer = result.ratios[OURS].value, result.cheapest
     ours, end = _bar(x, y, ratio, _OURS)
-    floor, _ = _bar(x, y, min(ratio, result.ratios[FILLED].value), "#000", 'opacity=".3"')
+    floor, _ = _bar(x, y, min(ratio, result.ratios[FLOOR].value), "#000", 'opacity=".3"')
     theirs, _ = _bar(x, y + _BAR + 2, 1, _PEER, 'opacity=".55"')
     label = f"{ratio:.2f} ({result.added[OURS].value:.2f} ms)"
-    target = x + TARGET * _FULL
     return [
         ours,
         floor,
         theirs,
-        f'<path d="M{target:.0f} {y - 3}v{2 * _BAR + 8}" stroke="{_TEXT}" stroke-dasharray="3 2"/>',
-        _text(max(end, target) + 6, y + 12, label, f'fill="{_OURS}" font-weight="600"'),
+        _text(end + 6, y + 12, label, f'fill="{_OURS}" font-weight="600"'),
         _text(x + _FULL + 6, y + _BAR + 14, f"{peer}, {result.added[peer].value:.1f} ms", 'font-size="11"'),
     ]
 
@@ -40,7 +38,7 @@ def draw(results):
     names = list(dict.fromkeys(result.workload for result in results))
     width, height = _LABELS + 2 * _PANEL, _TOP + _ROW * len(names) + 20
     title = "CPU time that bagtag adds to a run, as a share of what the cheapest peer adds"
-    key = f"Blue is bagtag, and its darker part the SDK's own cost. The dashed line is the target, {TARGET}."
+    key = "Blue is bagtag, and its darker part what the OpenTelemetry SDK spends on making the same spans."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" role="img"'
         f' font-family="system-ui, Helvetica, Arial, sans-serif" font-size="12" fill="{_TEXT}">',

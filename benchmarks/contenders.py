@@ -6,12 +6,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from opentelemetry import baggage, context, trace
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-from opentelemetry.sdk.trace import TracerProvider, sampling
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import bagtag
 from bagtag import guard
+
+RECEIVER = "BENCHMARK_RECEIVER"
+"""The variable that tells each process where the receiver is."""
 
 USER, SESSION, TAGS = "u-123", "s-456", ["beta", "support"]
 
@@ -22,22 +25,14 @@ class Tracing(NamedTuple):
     flush: Callable[[], bool]
 
 
-class Encoder(SpanExporter):
-    """The OTLP exporter's protobuf encoding, without the network."""
-
-    def __init__(self):
-        self.payloads = []
-
-    def export(self, spans):
-        self.payloads.append(encode_spans(spans).SerializeToString())
-        return SpanExportResult.SUCCESS
+def receiver_url():
+    return os.environ[RECEIVER]
 
 
-encoder = Encoder()
-
-
-def _provider(**options):
-    provider, batches = TracerProvider(**options), BatchSpanProcessor(encoder)
+def _provider():
+    """The SDK's provider, batch processor and OTLP exporter, as OpenTelemetry's docs set them up."""
+    provider = TracerProvider()
+    batches = BatchSpanProcessor(OTLPSpanExporter(f"{receiver_url()}/v1/traces"))
     provider.add_span_processor(batches)
     trace.set_tracer_provider(provider)
     return provider, batches.force_flush
@@ -71,26 +66,33 @@ def _request(request_id):
         yield
 
 
-def _set_up(content):
+def _set_up(**options):
     guard.strict = True  # A hook that failed quietly would look cheap.
-    bagtag.setup(capture_content=content)
-
-
-def ours(content=False, sampled=True):
-    _, flush = _provider(sampler=None if sampled else sampling.ParentBased(sampling.ALWAYS_OFF))
-    _set_up(content)
-    return Tracing(_request, flush)
-
-
-def ours_sending(variables, content=False):
-    """With no provider of the application's: bagtag sends where `variables` say."""
-    os.environ.update(variables)
-    _set_up(content)
+    bagtag.setup(**options)
     return Tracing(_request, bagtag.flush)
 
 
-def otlp_variables(url):
-    return {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+def ours(content=False, variables=None, **options):
+    """As the README sets it up. `variables` take the place of the OTLP endpoint."""
+    os.environ.update(variables or otlp_variables())
+    return _set_up(capture_content=content, **options)
+
+
+def ours_unsampled():
+    return ours(variables=otlp_variables() | {"OTEL_TRACES_SAMPLER": "always_off"})
+
+
+def ours_on_the_applications_exporter(content=False):
+    _, flush = _provider()
+    return _set_up(capture_content=content)._replace(flush=flush)
+
+
+def otlp_variables():
+    return {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver_url()}
+
+
+def langfuse_variables():
+    return {"LANGFUSE_PUBLIC_KEY": "pk", "LANGFUSE_SECRET_KEY": "sk", "LANGFUSE_BASE_URL": receiver_url()}
 
 
 def _with_baggage():
@@ -133,7 +135,7 @@ def openllmetry(content):
     return Tracing(lambda request_id: nullcontext({"metadata": {"request_id": request_id, **ids}}), flush)
 
 
-def langfuse(content, url):
+def langfuse(content):
     from langfuse import Langfuse, propagate_attributes
     from langfuse.langchain import CallbackHandler
 
@@ -143,9 +145,9 @@ def langfuse(content, url):
     Langfuse(
         public_key="pk",
         secret_key="sk",
-        base_url=url,
+        base_url=receiver_url(),
         tracer_provider=provider,
-        span_exporter=encoder,
+        flush_interval=600,
         mask=None if content else lambda **_: None,
     )
     config = {"callbacks": [CallbackHandler()]}

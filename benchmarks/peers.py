@@ -5,25 +5,15 @@ from functools import partial
 from operator import truediv
 from typing import NamedTuple
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-
 from benchmarks import contenders
-from benchmarks.processes import Process, receiver
+from benchmarks.processes import Process
 from benchmarks.report import table
-from benchmarks.rounds import Estimate, estimate, interleave, minus
+from benchmarks.rounds import Estimate, estimate, interleave, minus, plus, typical
 from benchmarks.workloads import QUESTION, WORKLOADS
 
-TARGET = 0.4
-OURS, SENDING = "bagtag", "bagtag, own OTLP over HTTP"
-EMPTY, FILLED = "Floor: empty spans", "Floor: bagtag's attributes"
+OURS, THROUGH_THEIRS = "bagtag", "bagtag, through the application's exporter"
+FLOOR = "Floor: the SDK making bagtag's spans, with no export"
 UNTRACED, CONTROL = "Untraced", "Control: untraced again"
-
-
-class Recorded(NamedTuple):
-    """What a round exported. Each span is its name and attributes."""
-
-    spans: list[tuple[str, dict]]
-    bytes: int
 
 
 class Comparison(NamedTuple):
@@ -34,30 +24,12 @@ class Comparison(NamedTuple):
     rounds: int
     untraced: Estimate
     added: dict[str, Estimate]
+    exports: dict[str, float]
+    """The part of `added` that is encoding and sending."""
     ratios: dict[str, Estimate]
     spans: dict[str, float]
     bytes: dict[str, float]
     cheapest: str
-
-
-def _plain(value):
-    kind = value.WhichOneof("value")
-    if kind == "array_value":
-        return [_plain(item) for item in value.array_value.values]
-    if kind == "kvlist_value":
-        return {pair.key: _plain(pair.value) for pair in value.kvlist_value.values}
-    return kind and getattr(value, kind)
-
-
-def decode(payloads):
-    spans = [
-        (span.name, {pair.key: _plain(pair.value) for pair in span.attributes})
-        for payload in payloads
-        for resource in ExportTraceServiceRequest.FromString(payload).resource_spans
-        for scope in resource.scope_spans
-        for span in scope.spans
-    ]
-    return Recorded(spans, sum(map(len, payloads)))
 
 
 def check(name, recorded, content, has_prompt=True):
@@ -70,50 +42,57 @@ def check(name, recorded, content, has_prompt=True):
         raise RuntimeError(f"{name} {'left out' if content else 'recorded'} the prompt")
 
 
-def _peers(workload, url):
+def _peers(workload):
     if workload == "pydantic-ai":
         return {"PydanticAI's own": contenders.pydantic_ai}
     return {
         "Official OTel GenAI": contenders.official,
         "OpenLLMetry": contenders.openllmetry,
-        "Langfuse handler": partial(contenders.langfuse, url=url),
+        "Langfuse handler": contenders.langfuse,
         "OpenInference": contenders.openinference,
     }
 
 
 def compare(name, content, seconds):
-    workload = WORKLOADS[name]
+    workload, peers = WORKLOADS[name], _peers(name)
     processes, recorded = {}, {}
     with ExitStack() as stack:
-        url, received = stack.enter_context(receiver())
 
         def enter(label, contender):
             processes[label] = stack.enter_context(Process(contender, workload))
-            received.clear()
-            recorded[label] = decode(processes[label].warm_up() or received)
+            recorded[label] = processes[label].warm_up()
 
-        peers = _peers(name, url)
-        variables = contenders.otlp_variables(url)
-        tracers = {OURS: contenders.ours, SENDING: partial(contenders.ours_sending, variables), **peers}
+        tracers = {
+            OURS: contenders.ours,
+            THROUGH_THEIRS: contenders.ours_on_the_applications_exporter,
+        } | peers
         for label, contender in tracers.items():
             enter(label, partial(contender, content=content))
             check(label, recorded[label], content, has_prompt=name != "graph")
-        one_run = recorded[OURS].spans[: len(recorded[OURS].spans) // workload.runs]
-        enter(FILLED, partial(contenders.floor, one_run))
-        enter(EMPTY, partial(contenders.floor, [(span, None) for span, _ in one_run]))
+        enter(FLOOR, partial(contenders.floor, recorded[OURS].spans))
         enter(CONTROL, contenders.untraced)
         enter(UNTRACED, contenders.untraced)
         times = interleave({label: each.round for label, each in processes.items()}, seconds, rest_slow=True)
+        exports = {label: typical(processes[label].export, seconds / 20) for label in tracers}
 
     untraced = times.pop(UNTRACED)
-    extra = {label: minus(each, untraced) for label, each in times.items()}
+    extra = {label: plus(minus(each, untraced), exports.get(label, 0)) for label, each in times.items()}
     added = {label: estimate(each) for label, each in extra.items()}
-    spans = {label: len(each.spans) / workload.runs for label, each in recorded.items()}
+    spans = {label: len(each.spans) for label, each in recorded.items()}
     rivals = [peer for peer in peers if name != "graph" or spans[peer] >= workload.size]
     cheapest = min(rivals, key=added.get)
-    ratios = {label: estimate(each, extra[cheapest], of=truediv) for label, each in extra.items()}
-    sizes = {label: each.bytes / workload.runs for label, each in recorded.items()}
-    return Comparison(name, content, len(untraced), estimate(untraced), added, ratios, spans, sizes, cheapest)
+    return Comparison(
+        workload=name,
+        content=content,
+        rounds=len(untraced),
+        untraced=estimate(untraced),
+        added=added,
+        exports=exports,
+        ratios={label: estimate(each, extra[cheapest], of=truediv) for label, each in extra.items()},
+        spans=spans,
+        bytes={label: each.bytes for label, each in recorded.items()},
+        cheapest=cheapest,
+    )
 
 
 def _title(result):
@@ -125,6 +104,7 @@ def detail(result):
         [
             label,
             f"{added:.2f}",
+            f"{result.exports.get(label, 0):.2f}",
             f"{result.ratios[label].value:.2f}",
             f"{result.spans[label]:g}",
             f"{result.bytes[label]:,.0f}",
@@ -132,7 +112,8 @@ def detail(result):
         for label, added in result.added.items()
     ]
     heading = f"**{_title(result)}.** Untraced: {result.untraced.value:.2f} ms. {result.rounds} rounds."
-    return f"{heading}\n\n{table(['Contender', 'Added ms', 'Ratio', 'Spans', 'Bytes'], rows)}"
+    head = ["Contender", "Added ms", "Of which export", "Ratio", "Spans", "Bytes"]
+    return f"{heading}\n\n{table(head, rows)}"
 
 
 def summary(results):
@@ -143,10 +124,10 @@ def summary(results):
             f"{each.added[OURS].value:.2f}",
             f"{each.added[each.cheapest].value:.2f} {each.cheapest}",
             f"{each.ratios[OURS]:.2f}",
-            f"{each.ratios[FILLED].value:.2f}",
-            each.ratios[OURS].verdict(TARGET),
+            f"{each.ratios[THROUGH_THEIRS].value:.2f}",
+            f"{each.ratios[FLOOR].value:.2f}",
         ]
         for each in results
     ]
-    head = ["Workload", "Content", "bagtag, ms", "Cheapest peer, ms", "Ratio", "Floor's", f"At most {TARGET}"]
+    head = ["Workload", "Content", "bagtag, ms", "Cheapest peer, ms", "Ratio", "Your exporter", "Floor"]
     return table(head, rows)

@@ -4,18 +4,21 @@ import asyncio
 import gc
 import inspect
 import logging
+import math
 import multiprocessing
 import os
-import threading
 import traceback
 from collections import deque
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import cache
 from itertools import count
 from time import process_time
 
-from benchmarks import contenders
+from benchmarks.contenders import RECEIVER
+from benchmarks.receiver import Receiver
+
+BATCH = 100
+"""The fewest spans in a batch whose export is timed."""
 
 _SETTINGS = ("OTEL_", "BAGTAG_", "LANGFUSE_", "LANGSMITH_", "LANGCHAIN_", "TRACELOOP_", "OPENINFERENCE_")
 
@@ -23,14 +26,22 @@ _SETTINGS = ("OTEL_", "BAGTAG_", "LANGFUSE_", "LANGSMITH_", "LANGCHAIN_", "TRACE
 _forks = multiprocessing.get_context("forkserver")
 
 
+@cache
+def receiver():
+    return Receiver()
+
+
 def isolate():
     """Call it first. It drops settings that would send spans to a real back end, or change what they hold."""
     _forks.set_forkserver_preload(["benchmarks.processes", "benchmarks.workloads"])
     for name in [name for name in os.environ if name.upper().startswith(_SETTINGS)]:
         del os.environ[name]
+    os.environ[RECEIVER] = receiver().url
     os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",
         LANGSMITH_TRACING="false",
         OTEL_BSP_MAX_QUEUE_SIZE="50000",
+        OTEL_BSP_SCHEDULE_DELAY="600000",  # Spans leave when the benchmark flushes, and is timing that.
         PYDANTIC_AI_NO_BANNER="1",
         PYDANTIC_AI_NO_VERSION_CHECK="1",
         PYTHONHASHSEED="0",
@@ -59,33 +70,50 @@ class Runner:
                 await self._once()
 
     def run(self, runs):
-        """Do `runs` runs and export their spans. Returns the payloads, if they were encoded here."""
         if inspect.iscoroutinefunction(self._run):
             self._loop.run_until_complete(self._many(runs))
         else:
             for _ in range(runs):
                 with self._tracing.scope(next(self._ids)) as config:
                     self._run(config)
+
+    def flush(self):
         if self._tracing.flush() is False:
             raise RuntimeError("the spans were not exported")
-        payloads, contenders.encoder.payloads = contenders.encoder.payloads, []
-        return payloads
 
     def warm_up(self):
-        """Returns the payloads of one round."""
         self.run(min(self._workload.runs, 4) * 4)
+        self.flush()
         gc.collect()
         gc.freeze()
-        return self.run(self._workload.runs)
+
+    def settle(self):
+        """One run, sent. Other processes have had the caches, and an idle tracer may send early."""
+        self.run(1)
+        self.flush()
+        gc.collect()
+
+    def time_runs(self, runs):
+        """CPU milliseconds per run, on all threads, with the garbage that they left but no export."""
+        start = process_time()
+        self.run(runs)
+        gc.collect()
+        return (process_time() - start) / runs * 1e3
+
+    def time_export(self):
+        """CPU milliseconds to encode, send and free the spans that are waiting."""
+        start = process_time()
+        self.flush()
+        gc.collect()
+        return (process_time() - start) * 1e3
 
     def round(self):
-        """CPU milliseconds per run, on all threads, with the export and the garbage that it left."""
-        self.run(1)  # Other processes have had the caches since.
+        self.settle()
+        self.run(1)
         gc.collect()
-        start = process_time()
-        self.run(self._workload.runs)
-        gc.collect()
-        return (process_time() - start) / self._workload.runs * 1e3
+        milliseconds = self.time_runs(self._workload.runs)
+        self.flush()
+        return milliseconds
 
 
 def _keep_to_one_core():
@@ -97,7 +125,9 @@ def _keep_to_one_core():
 def apart(function, *args):
     """The result of `function`, called in a process of its own."""
     with ProcessPoolExecutor(1, _forks, _keep_to_one_core) as pool:
-        return pool.submit(function, *args).result()
+        result = pool.submit(function, *args).result()
+    receiver().take()
+    return result
 
 
 def _serve(pipe, contender, workload):
@@ -107,7 +137,8 @@ def _serve(pipe, contender, workload):
         _keep_to_one_core()
         runner = Runner(contender(), workload)
         while True:
-            pipe.send(getattr(runner, pipe.recv())())
+            method, args = pipe.recv()
+            pipe.send(getattr(runner, method)(*args))
     except Exception:
         pipe.send(RuntimeError(traceback.format_exc()))
 
@@ -120,7 +151,9 @@ class Process:
     """
 
     def __init__(self, contender, workload):
+        self._workload = workload
         self._copies = deque()
+        self.spans_per_run = 0
         for _ in range(workload.copies):
             pipe, theirs = _forks.Pipe()
             process = _forks.Process(target=_serve, args=(theirs, contender, workload), daemon=True)
@@ -128,19 +161,50 @@ class Process:
             theirs.close()
             self._copies.append((pipe, process))
 
-    def _ask(self, method):
-        self._copies.rotate()
+    def _ask(self, method, *args):
         pipe, _ = self._copies[0]
-        pipe.send(method)
+        pipe.send((method, args))
         if isinstance(answer := pipe.recv(), Exception):
             raise answer
         return answer
 
+    def _expect(self, received, runs):
+        arrived, made = sum(received.batch_sizes), runs * self.spans_per_run
+        if arrived != made:
+            raise RuntimeError(f"{arrived} spans arrived from {runs} runs, and not {made}")
+
     def warm_up(self):
-        return [self._ask("warm_up") for _ in range(len(self._copies))][-1]
+        """Returns what the receiver gets from one run."""
+        for _ in range(len(self._copies)):
+            self._copies.rotate()
+            self._ask("warm_up")
+        receiver().take()
+        self._ask("settle")
+        received = receiver().take()
+        self.spans_per_run = sum(received.batch_sizes)
+        return received
 
     def round(self):
-        return self._ask("round")
+        """CPU milliseconds per run, without the export."""
+        self._copies.rotate()
+        milliseconds = self._ask("round")
+        self._expect(receiver().take(), self._workload.runs + 2)
+        return milliseconds
+
+    def export(self):
+        """CPU milliseconds per run to export its spans, in one batch of at least `BATCH`."""
+        if not self.spans_per_run:
+            return 0.0
+        runs = math.ceil(BATCH / self.spans_per_run)
+        self._copies.rotate()
+        self._ask("settle")
+        receiver().take()
+        self._ask("time_runs", runs)
+        # Spans that left early were not timed, and the check fails without them.
+        receiver().take()
+        milliseconds = self._ask("time_export")
+        self._expect(receiver().take(), runs)
+        return milliseconds / runs
 
     def __enter__(self):
         return self
@@ -150,28 +214,3 @@ class Process:
             process.kill()
             process.join()
             pipe.close()
-
-
-@contextmanager
-def receiver():
-    """The address of a loopback server that accepts OTLP, and a list that holds its latest payload."""
-    latest = []
-
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-
-        def do_POST(self):
-            latest[:] = [self.rfile.read(int(self.headers["content-length"]))]
-            self.send_response(200)
-            self.send_header("content-length", "0")
-            self.end_headers()
-
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", latest
-        finally:
-            server.shutdown()

@@ -15,12 +15,14 @@ _ROUNDS = 41
 
 
 def profile(workload, content, sampled):
-    """Print the median round's time in bagtag, the SDK and the encoder. Other threads are not seen."""
-    runner, samples = Runner(contenders.ours(content, sampled), workload), defaultdict(list)
+    """Print the median round's time in bagtag and the SDK. The export, on its own thread, is not seen."""
+    tracing = contenders.ours(content) if sampled else contenders.ours_unsampled()
+    runner, samples = Runner(tracing, workload), defaultdict(list)
     runner.warm_up()
     for _ in range(_ROUNDS):
         with cProfile.Profile() as profiler:
             runner.run(workload.runs)
+        runner.flush()
         for (file, line, name), (_, calls, own, total, _) in pstats.Stats(profiler).stats.items():
             if file.startswith(_OURS) or "opentelemetry" in file or "wrapt" in file:
                 where = file.removeprefix(_OURS).rpartition("site-packages/")[2]

@@ -22,10 +22,6 @@ class Estimate(NamedTuple):
     def __format__(self, spec):
         return f"{self.value:{spec}} ±{(self.high - self.low) / 2:{spec}}"
 
-    def verdict(self, limit):
-        word = "met" if self.value <= limit else "missed"
-        return f"{word}, within noise" if self.low <= limit < self.high else word
-
 
 def interleave(timers: dict[object, Callable[[], float]], seconds: float, *, rest_slow=False):
     """The `Times` of each timer, from as many rounds as fit in `seconds`.
@@ -41,13 +37,25 @@ def interleave(timers: dict[object, Callable[[], float]], seconds: float, *, res
                 times[name][number] = timers[name]()
         number += 1
         if rest_slow and number == FEWEST_ROUNDS:
-            typical = {name: median(each.values()) for name, each in times.items()}
-            slow = {name for name in timers if typical[name] > 3 * min(typical.values())}
+            medians = {name: median(each.values()) for name, each in times.items()}
+            slow = {name for name in timers if medians[name] > 3 * min(medians.values())}
     return times
 
 
 def minus(times: Times, baseline: Times) -> Times:
     return {number: time - baseline[number] for number, time in times.items()}
+
+
+def plus(times: Times, constant: float) -> Times:
+    return {number: time + constant for number, time in times.items()}
+
+
+def typical(timer: Callable[[], float], seconds: float) -> float:
+    """The median of as many calls as fit in `seconds`, and at least one."""
+    deadline, results = monotonic() + seconds, [timer()]
+    while monotonic() < deadline:
+        results.append(timer())
+    return median(results)
 
 
 def estimate(*series: Times, of: Callable[..., float] = lambda value: value) -> Estimate:

@@ -1,4 +1,4 @@
-"""The targets that need no peer: unsampled runs, streamed chunks, growth with size, and start-up."""
+"""The figures that need no peer: unsampled runs, streamed chunks, growth with size, and start-up."""
 
 import asyncio
 import compileall
@@ -12,27 +12,22 @@ from time import process_time
 
 import bagtag
 from benchmarks import contenders, workloads
-from benchmarks.peers import decode
-from benchmarks.processes import Process, apart, receiver
+from benchmarks.processes import Process, apart
 from benchmarks.report import table
 from benchmarks.rounds import estimate, interleave, minus
 from benchmarks.workloads import WORKLOADS, Workload
 
-UNSAMPLED_MS, CHUNK_US, START_MS = 0.15, 2, 30
-FLAT = 1.25
-"""Up to this many times the small size's cost counts as flat."""
-
 
 def _added(contender, sizes, seconds):
-    """For each workload, the milliseconds that `contender` adds by round, and its spans per run."""
+    """For each workload, the milliseconds that `contender` adds before export, and its spans per run."""
     timers, spans = {}, []
     with ExitStack() as stack:
         for workload in sizes:
             for each in (contenders.untraced, contender):
                 process = stack.enter_context(Process(each, workload))
-                payloads = process.warm_up()
+                process.warm_up()
                 timers[workload, each] = process.round
-            spans.append(len(decode(payloads).spans) / workload.runs)
+            spans.append(process.spans_per_run)
         times = interleave(timers, seconds)
     return [minus(times[each, contender], times[each, contenders.untraced]) for each in sizes], spans
 
@@ -40,10 +35,10 @@ def _added(contender, sizes, seconds):
 def unsampled(seconds):
     rows = []
     for name in ("agent", "async", "graph", "pydantic-ai"):
-        (times,), _ = _added(partial(contenders.ours, sampled=False), [WORKLOADS[name]], seconds / 4)
+        (times,), _ = _added(contenders.ours_unsampled, [WORKLOADS[name]], seconds / 4)
         added = estimate(times)
-        rows.append([WORKLOADS[name].title, f"{added:.2f}", added.verdict(UNSAMPLED_MS)])
-    return table(["Unsampled run", "Added ms", f"At most {UNSAMPLED_MS}"], rows)
+        rows.append([WORKLOADS[name].title, f"{added:.2f}"])
+    return table(["Unsampled run", "Added ms"], rows)
 
 
 def _generator_chunk(is_async, seconds, chunks=2000):
@@ -87,8 +82,8 @@ def chunks(seconds):
         figures[title] = estimate(*times, of=lambda short, long: (long - short) / (many - few) * 1e3)
     figures["Decorated generator"] = apart(_generator_chunk, False, seconds / 50)
     figures["Decorated async generator"] = apart(_generator_chunk, True, seconds / 50)
-    rows = [[title, f"{added:.2f}", added.verdict(CHUNK_US)] for title, added in figures.items()]
-    return table(["Streamed chunk", "Added µs", f"At most {CHUNK_US}"], rows)
+    rows = [[title, f"{added:.2f}"] for title, added in figures.items()]
+    return table(["Streamed chunk", "Added µs"], rows)
 
 
 def _growth(what, size, workload_of, seconds):
@@ -99,9 +94,8 @@ def _growth(what, size, workload_of, seconds):
         {number: time / count * 1e3 for number, time in each.items()}
         for each, count in zip(times, counts, strict=True)
     )
-    excess = estimate(small, large, of=lambda small, large: large - FLAT * small)
     title = f"{size:,} and {size * 10:,} {what}"
-    return [title, unit, f"{estimate(small):.1f}", f"{estimate(large):.1f}", excess.verdict(0)]
+    return [title, unit, f"{estimate(small):.1f}", f"{estimate(large):.1f}"]
 
 
 def growth(seconds):
@@ -111,10 +105,14 @@ def growth(seconds):
             ("nodes", 10, lambda n: Workload("", workloads.graph, n, runs=100 // n)),
             ("tokens", 500, lambda n: Workload("", workloads.graph_stream, n, runs=1)),
             ("messages", 100, lambda n: Workload("", workloads.agent, n, runs=2)),
-            ("concurrent runs", 100, lambda n: Workload("", workloads.async_agent, runs=n, together=True)),
+            (
+                "concurrent runs",
+                100,
+                lambda n: Workload("", workloads.async_agent, runs=n, together=True, copies=1),
+            ),
         )
     ]
-    return table(["Size", "Per", "Small, added µs", "Large, added µs", f"At most {FLAT} times"], rows)
+    return table(["Size", "Per", "Small, added µs", "Large, added µs"], rows)
 
 
 _STARTING = """
@@ -136,14 +134,13 @@ def _start(variables, loaded=""):
 
 def start_up(seconds):
     compileall.compile_dir(bagtag.__path__[0], quiet=1)  # As pip does, though not for an editable install.
-    with TemporaryDirectory() as folder, receiver() as (url, _):
+    with TemporaryDirectory() as folder:
         local = {"BAGTAG_DB": os.path.join(folder, "spans.db")}
-        exporter = "import requests, opentelemetry.exporter.otlp.proto.http.trace_exporter"
         timers = {
             "To the local store": partial(_start, local),
-            "To OTLP, its exporter loaded": partial(_start, contenders.otlp_variables(url), exporter),
+            "To OTLP over HTTP": partial(_start, contenders.otlp_variables()),
             "After the frameworks": partial(_start, local, "import langchain.agents, pydantic_ai"),
         }
         figures = {title: estimate(times) for title, times in interleave(timers, seconds / 2).items()}
-    rows = [[title, f"{added:.1f}", added.verdict(START_MS)] for title, added in figures.items()]
-    return table(["`import bagtag` and `setup()`", "Added ms", f"At most {START_MS}"], rows)
+    rows = [[title, f"{added:.1f}"] for title, added in figures.items()]
+    return table(["`import bagtag` and `setup()`", "Added ms"], rows)

@@ -11,7 +11,6 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.graph import START, StateGraph
 
 import bagtag
-from bagtag.cli.demo import scripted_langchain, scripted_pydantic_ai  # noqa: F401 (loaded once, for all)
 from bagtag.cli.demo.models import Call, langchain_model, pydantic_ai_model
 
 QUESTION = "Where is the parcel that I ordered on Monday?"
@@ -106,6 +105,11 @@ def graph_stream(tokens):
     )
 
 
+def sync_graph_stream(tokens):
+    native, question = langchain_agent(" word" * tokens), {"messages": [("user", QUESTION)]}
+    return lambda config: list(native.stream(question, config, context=Carrier(), stream_mode="messages"))
+
+
 def model_stream(tokens):
     model = langchain_model(" word" * tokens)
     return _reading(lambda config: model.astream(QUESTION, config))
@@ -131,11 +135,15 @@ def pydantic_stream(tokens):
     return run
 
 
+# Building a model loads its module, once for all the processes that are forked from this one.
+langchain_model(), pydantic_ai_model()
+
 WORKLOADS = {
     "agent": Workload("Agent: 2 model calls, 1 tool", agent),
     "async": Workload("The same, async", async_agent),
     "history": Workload("The same, 100 messages", agent, 100),
     "graph": Workload("10-node graph", graph, 10),
-    "stream": Workload("500-token async stream", graph_stream, 500, runs=1, copies=7),
+    "stream": Workload("500-token async stream", graph_stream, 500, runs=1, copies=5),
+    "sync-stream": Workload("500-token sync stream", sync_graph_stream, 500, runs=1, copies=5),
     "pydantic-ai": Workload("PydanticAI: 2 model calls, 1 tool", pydantic_run),
 }

@@ -20,6 +20,7 @@ SPANS = {
     "history": AGENT,
     "graph": [*(f"node step{n}" for n in range(10)), "invoke_workflow steps"],
     "stream": ["chat scripted-1", "invoke_agent support"],
+    "sync-stream": ["chat scripted-1", "invoke_agent support"],
     "pydantic-ai": AGENT,
 }
 
@@ -28,7 +29,7 @@ SPANS = {
 def record():
     def record(contender, name):
         with Process(contender, WORKLOADS[name]._replace(runs=1, copies=1)) as process:
-            return peers.decode(process.warm_up())
+            return process.warm_up()
 
     with patch.dict(os.environ):
         processes.isolate()
@@ -52,7 +53,7 @@ def test_a_contender_that_records_too_little_or_too_much_is_refused(record):
     with pytest.raises(RuntimeError, match="recorded the prompt"):
         peers.check("bagtag", with_content, content=False)
     with pytest.raises(RuntimeError, match="recorded no span"):
-        peers.check("bagtag", record(partial(contenders.ours, sampled=False), "agent"), content=False)
+        peers.check("bagtag", record(contenders.ours_unsampled, "agent"), content=False)
 
 
 def test_the_floor_exports_what_bagtag_does(record):
@@ -66,23 +67,19 @@ def test_pairing_cancels_drift_in_the_machine():
     assert rounds.estimate(rounds.minus(traced, untraced)) == (2, 2, 2)
 
 
-@pytest.mark.parametrize(
-    ("figures", "verdict"),
-    [
-        ((0.3, 0.2, 0.35), "met"),
-        ((0.39, 0.3, 0.5), "met, within noise"),
-        ((0.41, 0.3, 0.5), "missed, within noise"),
-        ((0.5, 0.45, 0.6), "missed"),
-    ],
-)
-def test_a_verdict_admits_to_noise(figures, verdict):
-    assert rounds.Estimate(*figures).verdict(0.4) == verdict
+def test_an_export_is_timed_on_one_full_batch_whose_spans_all_arrive(record):
+    with Process(contenders.ours, WORKLOADS["graph"]._replace(copies=1)) as process:
+        process.warm_up()
+        assert process.export() > 0
+        process.spans_per_run += 1
+        with pytest.raises(RuntimeError, match="spans arrived"):
+            process.round()
 
 
 def test_every_section_has_its_place_in_the_docs(tmp_path):
     page = tmp_path / "performance.md"
     page.write_bytes(report.PAGE.read_bytes())
-    texts = {name: f"new {name} figures" for name in (*command.SECTIONS, "conditions", "contenders")}
+    texts = {name: f"new {name} figures" for name in (*command.SECTIONS, "conditions")}
     for _ in range(2):
         report.write(texts, page)
     written = page.read_text("utf-8")
@@ -94,7 +91,7 @@ def test_the_chart_names_each_ratio_and_peer():
     def exactly(figures):
         return {name: rounds.Estimate(value, value, value) for name, value in figures.items()}
 
-    added, ratios = exactly({peers.OURS: 0.5, "A & B": 2}), exactly({peers.OURS: 0.25, peers.FILLED: 0.1})
-    result = peers.Comparison("graph", False, 5, None, added, ratios, {}, {}, "A & B")
+    added, ratios = exactly({peers.OURS: 0.5, "A & B": 2}), exactly({peers.OURS: 0.25, peers.FLOOR: 0.1})
+    result = peers.Comparison("graph", False, 5, None, added, {}, ratios, {}, {}, "A & B")
     words = list(ElementTree.fromstring(chart.draw([result])).itertext())
     assert {"10-node graph", "0.25 (0.50 ms)", "A & B, 2.0 ms"} <= set(words)
