@@ -226,6 +226,13 @@ _WORKERS = (
         after_import="multiprocessing.process",
     ),
     Integration(name="queues", title="Queues", module=".workers.queues", after_import="queue"),
+    Integration(
+        name="saved_contexts",
+        title="SavedContexts",
+        module=".workers.saved_contexts",
+        after_import="opentelemetry.context",
+        always=True,
+    ),
     Integration(name="asyncio", title="Asyncio", module=".workers.asyncio", after_import="asyncio"),
     Integration(
         name="apscheduler",
