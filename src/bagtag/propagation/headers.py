@@ -9,7 +9,7 @@ from opentelemetry.context import Context
 from bagtag import names
 from bagtag.context.model import EMPTY, RequestContext, locals_of
 from bagtag.context.scope import BAGGAGE_KEY, active_state
-from bagtag.propagation import encoding
+from bagtag.propagation import baggage
 from bagtag.propagation.inbound import HEADERS, inbound_of, request_id_of
 from bagtag.propagation.outbound import text_of, whole_baggage
 from bagtag.propagation.traceparent import continuing, trace_headers
@@ -38,8 +38,8 @@ def inject(headers: MutableMapping[str, Any] | None = None) -> MutableMapping[st
     outdated = {"baggage"}
     if written or names.REQUEST_ID in existing:
         outdated |= {"traceparent", "tracestate"}
-    if baggage := whole_baggage(state, existing):
-        written["baggage"] = baggage
+    if header := whole_baggage(state, existing):
+        written["baggage"] = header
     for name in {name for name in headers if text_of(name).lower() in outdated}:
         del headers[name]
     for name, value in written.items():
@@ -54,19 +54,19 @@ def extract(headers: Mapping[Any, Any] | Iterable[tuple[Any, Any]] | None) -> Re
     is current. What is malformed is left out.
     """
     found = read(headers or ())
-    members = encoding.parse(found.get("baggage", ""))
+    members = baggage.parse(found.get("baggage", ""))
     request_id = request_id_of(members, found)
     if not (members or request_id or "traceparent" in found):
         return EMPTY
-    context = encoding.context_in(members, request_id)
+    context = baggage.context_in(members, request_id)
     locals_of(context).remote_parent = partial(remote_parent, found, members)
     return context
 
 
 def remote_parent(headers: Mapping[str, str], members: Mapping[str, str], base: Context) -> Context:
     """`base` with the sender's span, and the baggage that the sender passed on from others."""
-    baggage = encoding.foreign(members) | encoding.baggage_in(base)
-    return Context({**continuing(base, headers), BAGGAGE_KEY: baggage})
+    merged = baggage.foreign(members) | baggage.baggage_in(base)
+    return Context({**continuing(base, headers), BAGGAGE_KEY: merged})
 
 
 def read(headers: Any) -> dict[str, str]:

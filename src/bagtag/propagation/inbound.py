@@ -25,8 +25,8 @@ from bagtag.context.model import (
 from bagtag.context.scope import BAGGAGE_KEY, OTEL, SPAN_KEY, Scope, State, active, active_state
 from bagtag.context.values import usable_id
 from bagtag.guard import logger, warn_once
-from bagtag.propagation import encoding
-from bagtag.propagation.encoding import baggage_in
+from bagtag.propagation import baggage
+from bagtag.propagation.baggage import baggage_in
 from bagtag.propagation.traceparent import CallerSpan, continuing
 from bagtag.settings import Settings
 from bagtag.tracing.stamping import stamp
@@ -85,8 +85,8 @@ class Inbound(State):
         A second call, from a middleware further in, replaces what the first believed.
         """
         self.headers, self.trusted, self.foundry = headers, trusted, foundry
-        members = encoding.parse(headers["baggage"]) if "baggage" in headers else {}
-        theirs = encoding.foreign(members)
+        members = baggage.parse(headers["baggage"]) if "baggage" in headers else {}
+        theirs = baggage.foreign(members)
         self._langfuse = theirs and {k: value for k, value in theirs.items() if k.startswith("langfuse_")}
         self.holds_received = len(members) - len(theirs) > (names.REQUEST_ID in members)
         """Whether the application holds a caller's identity in headers that it might forward unawares."""
@@ -116,7 +116,7 @@ class Inbound(State):
         fields = {"request_id": request_id, "created_at": self.context.created_at or now()}
         offered = None
         if self.trusted and self.holds_received:
-            offered = encoding.context_in(members, request_id)
+            offered = baggage.context_in(members, request_id)
             fields["parent_id"] = offered.parent_id
         if self.foundry:
             call_id = self.headers.get(CALL_ID_HEADER, "").strip()
@@ -159,9 +159,9 @@ class Inbound(State):
         if self._langfuse:
             claimed = self._langfuse.get("langfuse_user_id", context.user_id)
             self.refused = () if self.trusted and context.user_id in (None, claimed) else self._langfuse
-            for baggage in (self.baggage, *self.copies):
+            for held in (self.baggage, *self.copies):
                 for name in self.refused:
-                    baggage.pop(name, None)
+                    held.pop(name, None)
         self.update(context)
 
     def response_header(self) -> str:
@@ -174,12 +174,12 @@ def trusted_members(members: Mapping[str, Any], state: State | None) -> dict[str
     """Other people's members, less those that the current request has refused."""
     request = inbound_of(state)
     refused = () if request is None else request.refused
-    return {name: value for name, value in encoding.foreign(members).items() if name not in refused}
+    return {name: value for name, value in baggage.foreign(members).items() if name not in refused}
 
 
 def request_id_of(members: Mapping[str, str], headers: Mapping[str, str]) -> str | None:
     """The first valid request id in the baggage or `X-Request-ID`."""
-    if members and (request_id := encoding.request_id_in(members)):
+    if members and (request_id := baggage.request_id_in(members)):
         return request_id
     first = headers.get(REQUEST_ID_HEADER, "").partition(",")[0].strip()
     return first if _is_request_id(first) else None

@@ -7,7 +7,7 @@ from bagtag import names, runtime
 from bagtag.context.model import CALL_ID_HEADER, EMPTY
 from bagtag.context.scope import OTEL, State
 from bagtag.guard import Guard
-from bagtag.propagation import encoding
+from bagtag.propagation import baggage
 from bagtag.propagation.inbound import inbound_of, trusted_members
 from bagtag.propagation.traceparent import trace_headers
 
@@ -24,12 +24,12 @@ def headers_for(state: State, host: str | None, own: Mapping[str, Any]) -> dict[
         added["baggage"] = whole_baggage(state, "baggage" in own and own["baggage"])
     elif (request := inbound_of(state)) and request.holds_received and "baggage" in own:
         # A gateway passes its caller's headers on, and with them an identity that was meant for it alone.
-        members = encoding.parse(text_of(own["baggage"]))
-        kept = {name: members[name] for name in members if name == names.REQUEST_ID} | encoding.foreign(
+        members = baggage.parse(text_of(own["baggage"]))
+        kept = {name: members[name] for name in members if name == names.REQUEST_ID} | baggage.foreign(
             members
         )
         if len(kept) < len(members):
-            added["baggage"] = encoding.write(kept)
+            added["baggage"] = baggage.write(kept)
     call_id = state.context.call_id
     if call_id and trust.is_foundry(host) and CALL_ID_HEADER not in own:
         added[CALL_ID_HEADER] = call_id
@@ -47,10 +47,10 @@ def whole_baggage(state: State | None, existing: object) -> str:
     """The header with the whole context, and other people's members from `existing` and ordinary baggage."""
     context = EMPTY if state is None else state.context
     theirs = trusted_members(still_valid(existing, context.request_id), state) if existing else {}
-    theirs |= encoding.foreign(encoding.baggage_in(OTEL.get()))
+    theirs |= baggage.foreign(baggage.baggage_in(OTEL.get()))
     if state is not None and (last := state.baggage_header) and last[0] is context and last[1] == theirs:
         return str(last[2])
-    header = encoding.write(encoding.members_of(context) | theirs)
+    header = baggage.write(baggage.members_of(context) | theirs)
     if state is not None:
         state.baggage_header = context, theirs, header
     return header
@@ -58,7 +58,7 @@ def whole_baggage(state: State | None, existing: object) -> str:
 
 def still_valid(header: object, request_id: object) -> dict[str, str]:
     """The members of a header that is being written to, unless it is left over from another request."""
-    members = encoding.parse(text_of(header))
+    members = baggage.parse(text_of(header))
     return members if members.get(names.REQUEST_ID, request_id) == request_id else {}
 
 

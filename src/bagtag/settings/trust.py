@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 from bagtag.settings.environment import Environment, SettingError
 from bagtag.settings.options import Options
 
+W3C_PROPAGATORS = ("tracecontext", "baggage")
+
 _NAME = re.compile(r"(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 
 
@@ -23,6 +25,8 @@ class TrustSettings:
     hosted_on_foundry: bool
     foundry_host: str | None
     foundry_session_id: str | None
+    propagators: tuple[str, ...]
+    """The names in `OTEL_PROPAGATORS`. Empty if it says `none`."""
 
     @classmethod
     def read(cls, environment: Environment, options: Options) -> Self:
@@ -30,12 +34,14 @@ class TrustSettings:
             hosts = _patterns(environment.text("BAGTAG_TRUSTED_HOSTS") or (), "BAGTAG_TRUSTED_HOSTS")
         else:
             hosts = _patterns(options.trusted_hosts, "trusted_hosts")
+        propagators = environment.words("OTEL_PROPAGATORS") or W3C_PROPAGATORS
         return cls(
             hosts=hosts,
             inbound=environment.flag("BAGTAG_TRUST_INBOUND"),
             hosted_on_foundry=environment.text("FOUNDRY_HOSTING_ENVIRONMENT") is not None,
             foundry_host=_host_in(environment.text("FOUNDRY_PROJECT_ENDPOINT") or "") or None,
             foundry_session_id=environment.text("FOUNDRY_AGENT_SESSION_ID"),
+            propagators=() if "none" in propagators else tuple(propagators),
         )
 
     def is_trusted(self, host: str | None) -> bool:

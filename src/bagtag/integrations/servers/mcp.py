@@ -14,7 +14,7 @@ from bagtag import runtime
 from bagtag.compat.patching import Patches
 from bagtag.context.scope import Scope, active, active_state
 from bagtag.guard import Guard
-from bagtag.propagation import encoding
+from bagtag.propagation import baggage
 from bagtag.propagation.headers import read
 from bagtag.propagation.inbound import Inbound, inbound_of
 from bagtag.propagation.outbound import guard, whole_baggage
@@ -103,12 +103,12 @@ def _scope_of(message: Any) -> Scope | None:
         request = inbound_of(active_state())
         if request is not None:
             if "baggage" in found and "baggage" in request.headers:
-                found["baggage"] = encoding.write(
-                    encoding.parse(request.headers["baggage"]) | encoding.parse(found["baggage"])
+                found["baggage"] = baggage.write(
+                    baggage.parse(request.headers["baggage"]) | baggage.parse(found["baggage"])
                 )
             return request.extract_request({**request.headers, **found}, request.trusted, request.foundry)
     elif block is not None and block.state is not None and not block.ended:
-        sender = encoding.request_id_in(encoding.parse(found.get("baggage", "")))
+        sender = baggage.request_id_in(baggage.parse(found.get("baggage", "")))
         if sender in (None, block.state.context.request_id):
             return None  # The client is in this process.
     return Inbound().extract_request(found, runtime.current.settings.trust.inbound, False)

@@ -13,7 +13,7 @@ from bagtag.context import serialization
 from bagtag.context.model import Provenance, construct_unvalidated, provenance_of
 from bagtag.context.scope import OTEL, Scope, State, active_state, detached
 from bagtag.guard import Guard, warn_once
-from bagtag.propagation import encoding
+from bagtag.propagation import baggage
 from bagtag.propagation.headers import read, remote_parent
 from bagtag.propagation.traceparent import trace_headers
 
@@ -35,8 +35,8 @@ def _publish(headers: dict[str, Any] | None = None, **_: object) -> None:
         return
     with _guard:
         added = trace_headers()
-        if theirs := encoding.foreign(encoding.baggage_in(OTEL.get())):
-            added["baggage"] = encoding.write(theirs)
+        if theirs := baggage.foreign(baggage.baggage_in(OTEL.get())):
+            added["baggage"] = baggage.write(theirs)
         # A retry brings the headers of the attempt before it. Any others are the application's.
         headers.update(added if HEADER in headers else added | headers)
         headers[HEADER] = json.dumps(_dump(state))
@@ -47,7 +47,7 @@ def _dump(state: State) -> dict[str, Any]:
     # Without its user, the session proves nothing.
     unproven = provenance & (Provenance.SESSION_FROM_CALLER | Provenance.USER_FROM_FOUNDRY)
     context = construct_unvalidated(
-        encoding.outgoing_fields(state.context), Provenance.SESSION_FROM_CALLER if unproven else 0
+        baggage.outgoing_fields(state.context), Provenance.SESSION_FROM_CALLER if unproven else 0
     )
     return {**serialization.dump(context), "inbound": state.inbound}
 
@@ -84,4 +84,4 @@ def _scope_of(headers: Mapping[str, Any]) -> Scope | None:
         return None
     state = State(context, inbound=sent.get("inbound") is True)
     found = read(headers)
-    return Scope(state, state.into(remote_parent(found, encoding.parse(found.get("baggage", "")), Context())))
+    return Scope(state, state.into(remote_parent(found, baggage.parse(found.get("baggage", "")), Context())))

@@ -12,7 +12,7 @@ import bagtag
 from bagtag import RequestContext
 from bagtag.context.masking import is_secret
 from bagtag.context.model import Provenance, construct_unvalidated, provenance_of
-from bagtag.propagation import encoding
+from bagtag.propagation import baggage as encoding
 from tests.support.echo import members
 
 TOKEN = r"[\w!#$%&'*+.^`|~-]+"
