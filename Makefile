@@ -1,11 +1,16 @@
 # Each target sets up its own virtual environment. They need only Python 3.11 or later.
 PYTHON ?= python3
 PYTEST_ARGS ?= -n 2 --dist loadfile
+QUICK = tests/context tests/agent tests/test_promises.py
 
-.PHONY: demo test bench
+.PHONY: demo quick test bench
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/bagtag demo
+
+# The core's own tests, with no servers and few subprocesses.
+quick: .venv/ready
+	.venv/bin/python -m pytest -q $(PYTEST_ARGS) $(QUICK)
 
 test: .venv/ready
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
@@ -13,7 +18,7 @@ test: .venv/ready
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(BENCH_ARGS)
 
-.venv/ready: GROUPS = --group test --group neighbours
+.venv/ready: GROUPS = --group test --group neighbours --group services
 .venv-bench/ready: GROUPS = --group bench
 
 .venv/ready .venv-demo/ready .venv-bench/ready: pyproject.toml

@@ -17,7 +17,11 @@ concurrency:
 jobs:
   check:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        check: [lint, main, newest, oldest, more-frameworks, peers]
     steps:
       - uses: actions/checkout@v6
         with:
@@ -25,6 +29,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: |
+            3.14
             3.13
             3.11
       - uses: actions/setup-go@v6
@@ -37,5 +42,5 @@ jobs:
       - uses: actions/cache@v5
         with:
           path: ~/.cache/bagtag-ci
-          key: ${{ runner.os }}-${{ runner.arch }}-${{ hashFiles('.ci/*') }}
-      - run: bash .ci/run
+          key: ${{ runner.os }}-${{ runner.arch }}-${{ matrix.check }}-${{ hashFiles('.ci/*') }}
+      - run: bash .ci/run ${{ matrix.check }}
