@@ -1,0 +1,83 @@
+"""Every use of the Langfuse SDK's private names. bagtag never imports the SDK for the application.
+
+The SDK has no public list of its clients, and a client's span processor does not say what it was given.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from bagtag.guard import warn_once
+
+_CLIENTS_MODULE = "langfuse._client.resource_manager"
+
+
+@dataclass(frozen=True)
+class Client:
+    """What a `Langfuse()` was made with. The defaults are the safe guesses, for when that cannot be read."""
+
+    secret_key: str | None = field(default=None, repr=False)
+    base_url: str | None = field(default=None, repr=False)
+    environment: str | None = None
+    has_own_filter: bool = False
+    """Whether it was given a `should_export_span`."""
+    masks_spans: bool = True
+    """Whether it was given a `mask_otel_spans`, which finds content by the names of its attributes."""
+
+
+def is_client_processor(processor: object) -> bool:
+    """Whether this is the span processor that a client puts on its tracer provider."""
+    from_sdk = any(kind.__module__.startswith("langfuse.") for kind in type(processor).__mro__)
+    return from_sdk and hasattr(processor, "on_end")
+
+
+def client_of(public_key: str) -> Client | None:
+    """The client with this key, or `None` while it is still starting."""
+    found = _clients().get(public_key)
+    if found is None:
+        return None
+    try:
+        own_filter = found.should_export_span
+        return Client(
+            secret_key=found.secret_key,
+            base_url=found.base_url,
+            environment=found.environment,
+            has_own_filter=own_filter is not None and not _is_from_sdk(own_filter),
+            masks_spans=found.mask_otel_spans is not None,
+        )
+    except AttributeError:
+        warn_once("bagtag cannot read the settings of a client of this Langfuse SDK; upgrade bagtag")
+        return Client()
+
+
+def _is_from_sdk(function: object) -> bool:
+    """The SDK's own filters, such as `is_default_export_span`, know nothing of tenants."""
+    return (getattr(function, "__module__", None) or "").startswith("langfuse.")
+
+
+def client_masks() -> tuple[Callable[[str], str], ...]:
+    """The `mask` of each client, as a function from text to text. They may raise, and so may this."""
+    if _CLIENTS_MODULE not in sys.modules:
+        return ()
+    # Clients for many tenants usually share one function, which should run once.
+    masks = {id(client.mask): client.mask for client in list(_clients().values()) if client.mask is not None}
+    return tuple(partial(_masked, mask) for mask in masks.values())
+
+
+def _masked(mask: Callable[..., object], text: str) -> str:
+    masked = mask(data=text)
+    if not isinstance(masked, str):
+        raise TypeError(f"a Langfuse client's mask returned {type(masked).__name__} for a string")
+    return masked
+
+
+def _clients() -> Mapping[str, Any]:
+    manager = getattr(sys.modules.get(_CLIENTS_MODULE), "LangfuseResourceManager", None)
+    if manager is None:
+        return {}
+    clients: Mapping[str, Any] | None = getattr(manager, "_instances", None)
+    if clients is None:
+        warn_once("bagtag cannot find the clients of this Langfuse SDK, or their masks; upgrade bagtag")
+    return clients or {}
