@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
 
-from langchain_core.language_models import BaseChatModel
+from langchain_core.language_models import BaseChatModel, LangSmithParams
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 
@@ -17,10 +17,17 @@ class ScriptedModel(BaseChatModel):
     script: Any
     delay: float = 0
     model: str = NAME
+    provider: str | None = None
 
     @property
     def _llm_type(self) -> str:
         return "scripted"
+
+    def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
+        params = super()._get_ls_params(stop, **kwargs)
+        if self.provider is not None:
+            params["ls_provider"] = self.provider
+        return params
 
     def bind_tools(self, tools: Any, **kwargs: Any) -> Self:
         return self

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import AgentInfo, DeltaToolCall, FunctionModel
 
-from bagtag.cli.demo.scripted_replies import NAME, Call, Reply, reply_at, tokens
+from bagtag.cli.demo.scripted_replies import Call, Reply, reply_at, tokens
 
 
-def scripted_model(script: Sequence[Reply], delay: float) -> FunctionModel:
+def scripted_model(script: Sequence[Reply], delay: float, name: str, provider: str | None) -> FunctionModel:
     async def reply(messages: list[ModelMessage]) -> tuple[str, dict[str, Call]]:
         await asyncio.sleep(delay)
         turn = 0
@@ -35,4 +35,9 @@ def scripted_model(script: Sequence[Reply], delay: float) -> FunctionModel:
         for index, (call_id, call) in enumerate(calls.items()):
             yield {index: DeltaToolCall(call.tool, json.dumps(call.arguments), tool_call_id=call_id)}
 
-    return FunctionModel(whole, stream_function=in_chunks, model_name=NAME)
+    class ScriptedModel(FunctionModel):
+        @property
+        def system(self) -> str:
+            return provider or super().system
+
+    return ScriptedModel(whole, stream_function=in_chunks, model_name=name)
