@@ -12,7 +12,7 @@ from bagtag import runtime
 from bagtag.export import provider
 from bagtag.guard import Guard, warn_once
 from bagtag.integrations import activation
-from bagtag.propagation.encoding import members_of
+from bagtag.propagation.baggage import members_of
 from bagtag.registry import INTEGRATIONS
 from bagtag.runtime import Runtime
 from bagtag.settings import Environment, Options, SettingError, Settings

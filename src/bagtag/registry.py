@@ -48,6 +48,7 @@ _FRAMEWORKS = (
         after_import="pydantic_ai",
         package="pydantic-ai-slim",
         versions=">=2.82,<3",
+        requires=("openai", "anthropic"),
         control_flow={
             "pydantic_ai.ApprovalRequired": "interrupted",
             "pydantic_ai.CallDeferred": "interrupted",
@@ -62,7 +63,7 @@ _FRAMEWORKS = (
         after_import="langchain_core",
         package="langchain-core",
         versions=">=1.5.4,<2",
-        requires=("langgraph",),
+        requires=("langgraph", "openai", "anthropic"),
     ),
     Integration(
         name="langgraph",

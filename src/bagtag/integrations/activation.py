@@ -37,9 +37,7 @@ def require(name: str) -> None:
 def apply() -> None:
     """Switch on exactly the rows that the runtime asks for, and those that they need."""
     current = runtime.current
-    needed = set(current.required)
-    for name in current.requested:
-        needed.update(INTEGRATIONS[name].requires)
+    needed = current.required | _with_requirements(current.requested)
     if current.requested:
         needed.update(row.name for row in INTEGRATIONS.values() if row.always)
     wanted = current.requested | {name for name in needed if not current.settings.is_switched_off(name)}
@@ -50,3 +48,15 @@ def apply() -> None:
     for integration in INTEGRATIONS.values():
         if integration.name in wanted:
             enable(integration)
+
+
+def _with_requirements(names: set[str]) -> set[str]:
+    """`names`, the rows that they require, the rows that those require, and so on."""
+    found: set[str] = set()
+    pending = list(names)
+    while pending:
+        name = pending.pop()
+        if name not in found:
+            found.add(name)
+            pending.extend(INTEGRATIONS[name].requires)
+    return found

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import bagtag
 from bagtag.cli.wording import printable
-from bagtag.env import SettingError
+from bagtag.settings import SettingError
 
 
 def main(command: list[str]) -> NoReturn:
