@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bagtag import names, query
+from bagtag.analysis.tree import build_tree, walk
 from bagtag.query.story import MAX_REQUESTS, gather
-from bagtag.query.tree import grow, walk
 from tests.query.stories import DAY, T0, Recording, ids, refund
 
 
@@ -38,7 +38,7 @@ class Careless:
 
 
 def resumed_pairs(spans):
-    return [(node.resumes.span.ref, node.span.ref) for node in walk(grow(spans)) if node.resumes]
+    return [(node.resumes.span.ref, node.span.ref) for node in walk(build_tree(spans)) if node.resumes]
 
 
 def test_a_span_comes_back_as_it_was_recorded(r, lookup):
@@ -77,8 +77,8 @@ def test_a_careless_reader_gives_the_same_story(r, lookup):
 
 def test_an_unknown_id_says_where_it_looked(r, lookup, tmp_path):
     refund(r)
-    with pytest.raises(query.NotFoundError, match=f"'req-' in the local store at {tmp_path}"):
-        lookup("req-")
+    with pytest.raises(query.NotFoundError, match=f"'req-3' in the local store at {tmp_path}"):
+        lookup("req-3")
 
 
 def test_ids_are_taken_as_people_pass_them(r, lookup):
@@ -246,5 +246,5 @@ def test_any_tangle_of_parents_and_links_shows_every_span_once(shapes):
         )
         for i, (parent, link, start, end, mode) in enumerate(shapes)
     ]
-    assert sorted(node.span.ref for node in walk(grow(spans))) == [span.ref for span in spans]
+    assert sorted(node.span.ref for node in walk(build_tree(spans))) == [span.ref for span in spans]
     assert gather(Careless(spans), "r").summary.span_count == len(spans)

@@ -39,7 +39,11 @@ def search(tmp_path_factory):
         ({"session_id": "s-1"}, "ba"),
         ({"session_id": "s-1", "user_id": "u-10"}, "b"),
         ({"tags": "bet"}, "a"),
-        ({"tags": ["beta", "eu"], "user_id": "u-1"}, "a"),
+        ({"tags": ["bet", "eu"]}, "a"),
+        (
+            {"tags": ["beta", "eu"], "user_id": "u-1"},
+            "",
+        ),  # An anonymous caller cannot label a user's request.
         ({"tags": ["beta", "other"]}, ""),
         ({"metadata": {"tenant": "acme"}, "limit": 1}, "a"),
         ({"metadata": {"seats": 3, "paid": True, "due": date(2027, 1, 31)}}, "a"),

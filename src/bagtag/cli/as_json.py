@@ -37,7 +37,7 @@ def story_json(story: Story) -> str:
 def requests_json(requests: list[Summary]) -> str:
     return _dumps(
         [
-            asdict(each)
+            {k: v for k, v in asdict(each).items() if k not in ("billed", "feedback", "http_status")}
             | {"start": _time(each.start), "end": _time(each.end), "duration": each.duration.total_seconds()}
             for each in requests
         ]

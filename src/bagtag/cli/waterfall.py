@@ -7,10 +7,11 @@ from datetime import datetime, timedelta
 from itertools import pairwise
 
 from bagtag import names
+from bagtag.analysis.calls import Tokens, model_calls
+from bagtag.analysis.outcomes import working_periods
+from bagtag.analysis.tree import Node, build_tree, walk
 from bagtag.cli import wording
 from bagtag.query import Span, Story
-from bagtag.query.summary import Tokens, busy, counted_tokens
-from bagtag.query.tree import Node, grow, walk
 
 _KINDS = {
     "invoke_agent": "run",
@@ -52,7 +53,7 @@ class Axis:
     """Maps time onto 0 to 1. Long idle stretches are cut short, so that they do not squash the work."""
 
     def __init__(self, nodes: list[Node]) -> None:
-        stretches = busy(nodes)
+        stretches = working_periods(nodes)
         first = min(node.span.start for node in nodes)
         last = max(node.span.start + node.span.duration for node in nodes)
         self._times = [first, *(time for stretch in stretches for time in stretch), last]
@@ -78,9 +79,9 @@ class Axis:
 
 def lay_out(story: Story) -> tuple[list[Row], Axis]:
     """The top rows, and their axis."""
-    roots = grow(story.spans)
+    roots = build_tree(story.spans)
     nodes = list(walk(roots))
-    tokens = counted_tokens(nodes)
+    tokens = {span.ref: used for span, used in model_calls(story.spans) if used and any(used)}
     waits = _waits(nodes)
     several_services = len(set(map(wording.service, story.spans))) > 1
     several_users = len({span.text(names.USER_ID) for span in story.spans} - {None}) > 1 or story.shared_ids
@@ -89,7 +90,7 @@ def lay_out(story: Story) -> tuple[list[Row], Axis]:
     for node in nodes:
         span, above = node.span, node.parent and node.parent.span
         row = rows[node] = Row(
-            kind=_kind(node, node in tokens),
+            kind=_kind(node, span.ref in tokens),
             name=wording.printable(span.name),
             start=span.start,
             end=span.start + span.duration,
@@ -99,7 +100,7 @@ def lay_out(story: Story) -> tuple[list[Row], Axis]:
             else node.outcome
             if node.outcome in ("interrupted", "cancelled")
             else None,
-            tokens=tokens.get(node),
+            tokens=tokens.get(span.ref),
         )
         if span.error and all(child.span.error != span.error for child in node.children):
             row.error = wording.printable(" ".join(span.error.split()))

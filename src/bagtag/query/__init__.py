@@ -1,40 +1,97 @@
-"""Find requests again, in the local store, Jaeger or Langfuse."""
+"""Ask questions of recorded requests, in the local store, ClickHouse, Jaeger or Langfuse.
+
+In each function `source` is `local`, `clickhouse`, `jaeger` or `langfuse`, and `url` is where that is: for
+the local store, a path. Each raises `BackendError` if the back end cannot be read or cannot answer, and
+`ValueError` for an argument that makes no sense.
+"""
 
 from collections.abc import Iterable, Mapping
-from datetime import date, datetime, timedelta
-from enum import Enum
-from uuid import UUID
+from dataclasses import replace
+from typing import Unpack, get_args
 
-from bagtag.query.matching import as_text, find
-from bagtag.query.model import BackendError, Event, Filters, NotFoundError, Span, SpanRef
+from bagtag.analysis.feedback import Feedback
+from bagtag.analysis.summary import Summary
+from bagtag.query.conversation import Message
+from bagtag.query.filters import Conditions, Id, When, required, to_filters
+from bagtag.query.matching import find
+from bagtag.query.model import (
+    AmbiguousError,
+    BackendError,
+    Event,
+    Filters,
+    NotFoundError,
+    Span,
+    SpanRef,
+    UnsupportedError,
+    UsageKey,
+)
 from bagtag.query.reader import opened
-from bagtag.query.since import parse_since
-from bagtag.query.story import Story, gather
-from bagtag.query.summary import Summary
+from bagtag.query.sessions import Session, gather_session
+from bagtag.query.story import Story, gather, identify_and_gather
+from bagtag.query.totals import Usage, add_up
 
 __all__ = [
+    "AmbiguousError",
     "BackendError",
     "Event",
+    "Feedback",
+    "Message",
     "NotFoundError",
     "Results",
+    "Session",
     "Span",
     "SpanRef",
     "Story",
     "Summary",
+    "UnsupportedError",
+    "Usage",
     "lookup",
     "search",
+    "session",
+    "usage",
 ]
 
 
-def lookup(request_id: str | int | UUID, *, source: str = "local", url: str | None = None) -> Story:
+def lookup(request_id: Id | None = None, *, source: str = "local", url: str | None = None) -> Story:
     """Everything recorded for a request, and for the requests tied to it by parent ids.
 
-    `source` is `local`, `jaeger` or `langfuse`, and `url` is where it is: for the local store, a path.
-    Raises `NotFoundError` if there is nothing, and `BackendError` if the back end cannot be read.
+    Args:
+        request_id: A request id, else a trace id, else the start of one request id. With none, the
+            latest request that `search()` would list.
+
+    Raises:
+        NotFoundError: Nothing has that id. It is an `AmbiguousError` if several requests fit.
+
+    Example:
+        story = bagtag.query.lookup("req-1")
+        print(story.summary.outcome, story.summary.cost, story.conversation)
     """
-    wanted = _given("request id", request_id)
+    wanted = None if request_id is None else required("request id", request_id)
     with opened(source, url) as reader:
-        return gather(reader, wanted)
+        if wanted is not None:
+            return identify_and_gather(reader, wanted)
+        latest = find(reader, Filters(notable=True, limit=1)) or find(reader, Filters(limit=1))
+        if not latest:
+            raise NotFoundError(f"No request in {reader.where}")
+        return gather(reader, latest[0].request_id)
+
+
+def session(session_id: Id, *, source: str = "local", url: str | None = None) -> Session:
+    """The requests of a session, with the resumes of their pauses, whoever made them.
+
+    Args:
+        session_id: The whole id.
+
+    Raises:
+        NotFoundError: No request has that session.
+
+    Example:
+        for message in bagtag.query.session("s-456").conversation:
+            print(message.role, message.text)
+    """
+    wanted = required("session id", session_id)
+    with opened(source, url) as reader:
+        return gather_session(reader, wanted)
 
 
 class Results(list[Summary]):
@@ -46,51 +103,85 @@ class Results(list[Summary]):
 
 def search(
     *,
-    user_id: str | int | UUID | None = None,
-    session_id: str | int | UUID | None = None,
+    user_id: Id | None = None,
+    session_id: Id | None = None,
+    tenant: Id | None = None,
+    agent_id: Id | None = None,
+    thread_id: Id | None = None,
     tags: str | Iterable[str] = (),
     metadata: Mapping[str, object] | None = None,
     failed: bool = False,
-    since: str | datetime | date | timedelta | None = None,
+    outcome: str | None = None,
+    feedback: Mapping[str, object] | None = None,
+    since: When | None = None,
+    until: When | None = None,
     limit: int = 20,
     source: str = "local",
     url: str | None = None,
 ) -> Results:
-    """The `limit` most recently active requests that meet every condition given.
+    """The most recently active requests that meet every condition given.
 
-    An id that unrelated users have used is listed once for each. Raises `ValueError` for a condition that
-    makes no sense, and `BackendError` if the back end cannot be read.
+    An id that unrelated callers have used is listed once for each. With no condition, requests that
+    have no run, no user and no error are left out.
+
+    Args:
+        user_id, session_id, tenant, agent_id, thread_id, tags, metadata: Some span of the request has
+            each value, exactly.
+        failed: Short for `outcome="failed"`.
+        outcome: `completed`, `failed`, `cancelled`, `interrupted`, `resumed` or `unfinished`.
+        feedback: Names, and the value that each was last given.
+        since: The request was active at this time or later. It may be text, such as `2h`.
+        until: The request began before this time.
+        limit: How many to return at most.
+
+    Example:
+        bagtag.query.search(tenant="acme", feedback={"helpful": False}, since="3 days")
     """
     if limit < 1:
         raise ValueError(f"The limit is {limit}; it must be at least 1")
-    filters = Filters(
-        user_id=None if user_id is None else _given("user id", user_id),
-        session_id=None if session_id is None else _given("session id", session_id),
-        tags=tuple(_given("tag", tag) for tag in ([tags] if isinstance(tags, str) else tags)),
-        metadata={
-            _given("metadata key", key): _metadata_text(value) for key, value in (metadata or {}).items()
-        },
+    conditions = Conditions(
+        user_id=user_id,
+        session_id=session_id,
+        tenant=tenant,
+        agent_id=agent_id,
+        thread_id=thread_id,
+        tags=tags,
+        metadata=metadata,
         failed=failed,
-        since=None if since is None else parse_since(since),
-        limit=limit,
+        outcome=outcome,
+        feedback=feedback,
+        since=since,
+        until=until,
     )
+    filters = to_filters(conditions)
+    filters = replace(filters, notable=filters == Filters(), limit=limit)
     with opened(source, url) as reader:
         results = Results(find(reader, filters))
         results.where = reader.where
         return results
 
 
-def _given(what: str, value: object) -> str:
-    # An empty shell variable must not widen a search to everyone's requests.
-    text = "" if value is None else str(value.value if isinstance(value, Enum) else value).strip()
-    if not text:
-        raise ValueError(f"The {what} is blank")
-    return text
+def usage(
+    by: str = "model", *, source: str = "local", url: str | None = None, **conditions: Unpack[Conditions]
+) -> list[Usage]:
+    """Requests, failures, tokens, cost and times, for each value of one key.
 
+    Days come in order, tools slowest first, and all else dearest first. It reads the local store or
+    ClickHouse.
 
-def _metadata_text(value: object) -> str:
-    if isinstance(value, str | int | float) and not isinstance(value, Enum):
-        return as_text(value)
-    from pydantic_core import to_jsonable_python
+    Args:
+        by: `tenant`, `user`, `session`, `agent`, `model`, `tool` or `day`.
+        **conditions: Those of `search`. Here `since` and `until` both go by a request's start, so
+            that periods which follow each other count it once.
 
-    return as_text(to_jsonable_python(value))
+    Example:
+        for row in bagtag.query.usage("tenant", since="30 days"):
+            print(row.key, row.cost)
+    """
+    keys: dict[str, UsageKey] = {key: key for key in get_args(UsageKey)}
+    key = keys.get(by.strip().lower().removesuffix("s").removesuffix("_id"))
+    if key is None:
+        raise ValueError(f"Usage cannot be added up by {by!r}; use one of: {', '.join(keys)}")
+    filters = to_filters(conditions)
+    with opened(source, url) as reader:
+        return add_up(reader, key, filters)

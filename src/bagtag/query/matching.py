@@ -1,73 +1,104 @@
 """Decides which of a reader's candidates a search returns."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
 
 from bagtag import names
-from bagtag.query.model import Filters, Span
+from bagtag.analysis.feedback import spelled
+from bagtag.analysis.spans import Span
+from bagtag.analysis.spans import as_text as as_text
+from bagtag.analysis.summary import Summary, is_notable, summarize
+from bagtag.analysis.tree import build_tree, walk
+from bagtag.analysis.uses import split_uses
+from bagtag.query.model import Filters
 from bagtag.query.reader import Reader
-from bagtag.query.story import spans_of, split_uses
-from bagtag.query.summary import Summary, summarize
-from bagtag.query.tree import grow, walk
+from bagtag.query.story import spans_of
 
 
-def as_text(value: object) -> str:
-    """A metadata value as it is typed on a command line."""
-    if isinstance(value, str):
-        return value
-    return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+class Match(NamedTuple):
+    """One use of a request id that meets the filters."""
+
+    summary: Summary
+    spans: list[Span]
 
 
 def find(reader: Reader, filters: Filters) -> list[Summary]:
-    found = []
-    for summary in _matches(reader, filters):
-        found.append(summary)
-        if len(found) == filters.limit:
-            break
-    return sorted(found, key=lambda summary: (summary.start, summary.request_id), reverse=True)
+    """The most recently active matches, newest first."""
+    found = islice(matches(reader, filters, reader.recent(filters)), filters.limit)
+    summaries = [match.summary for match in found]
+    return sorted(summaries, key=lambda summary: (summary.start, summary.request_id), reverse=True)
 
 
-def _matches(reader: Reader, filters: Filters) -> Iterator[Summary]:
+def matches(reader: Reader, filters: Filters, candidates: Iterable[str]) -> Iterator[Match]:
     seen = set()
-    for request_id in reader.recent(filters):
+    for request_id in candidates:
         if request_id in seen:
             continue
         seen.add(request_id)
         for spans in reversed(split_uses(spans_of(reader, request_id))):
             if not _has_labels([span for span in spans if span.request_id], filters):
                 continue
-            summary = summarize(request_id, grow(spans))
-            if filters.failed and summary.outcome != "failed":
-                continue
-            if summary.outcome == "interrupted" and _was_resumed(reader, request_id, spans):
+            summary = summarize(request_id, spans)
+            may_be_wanted = filters.outcome in (None, "interrupted", "resumed")
+            if summary.outcome == "interrupted" and may_be_wanted and _was_resumed(reader, request_id, spans):
                 summary = replace(summary, outcome="resumed")
-            yield summary
+            rated = {(each.name, spelled(each.value)) for each in summary.feedback}
+            if filters.outcome in (None, summary.outcome) and rated.issuperset(filters.feedback.items()):
+                yield Match(summary, spans)
 
 
 def _has_labels(spans: list[Span], filters: Filters) -> bool:
-    metadata = [span.metadata for span in spans] if filters.metadata else []
-    return (
-        filters.user_id in {None, *(span.text(names.USER_ID) for span in spans)}
-        and filters.session_id in {None, *(span.text(names.SESSION_ID) for span in spans)}
-        and {tag for span in spans for tag in span.tags}.issuperset(filters.tags)
-        and (filters.since is None or any(span.start >= filters.since for span in spans))
-        and all(
-            any(key in values and _equals(values[key], wanted) for values in metadata)
-            for key, wanted in filters.metadata.items()
-        )
-    )
+    ids = {
+        names.USER_ID: filters.user_id,
+        names.SESSION_ID: filters.session_id,
+        names.AGENT_ID: filters.agent_id,
+        names.THREAD_ID: filters.thread_id,
+    }
+    for name, wanted in ids.items():
+        if wanted is not None and all(span.text(name) != wanted for span in spans):
+            return False
+    if not {tag for span in spans for tag in span.tags}.issuperset(filters.tags):
+        return False
+    for key, wanted in filters.metadata.items():
+        if not any(_has_value(span.metadata, key, wanted) for span in spans):
+            return False
+    if filters.since is not None and all(span.start < filters.since for span in spans):
+        return False
+    if filters.until is not None and all(span.start >= filters.until for span in spans):
+        return False
+    return not filters.notable or is_notable(spans)
 
 
-def _equals(value: object, wanted: str) -> bool:
-    return as_text(value) == (wanted.lower() if isinstance(value, bool) else wanted)
+def _has_value(metadata: dict[str, object], key: str, wanted: str) -> bool:
+    if key not in metadata:
+        return False
+    text = as_text(metadata[key])
+    # Some back ends keep a boolean as text, and people type `True` for it.
+    return text == wanted or (text in ("true", "false") and text == wanted.lower())
+
+
+def resumes_of(reader: Reader, request_id: str, spans: list[Span]) -> Iterator[tuple[str, list[Span]]]:
+    """The requests that resumed a pause among `spans`, each with the spans of that use of its id."""
+    paused = {span.ref for span in spans if span.text(names.RUN_OUTCOME) == "interrupted"}
+    if not paused:
+        return
+    for child in sorted(set(reader.children(request_id)) - {request_id}):
+        for use in split_uses(spans_of(reader, child)):
+            for node in walk(build_tree(spans + use)):
+                if node.span.request_id == child and node.resumes and node.resumes.span.ref in paused:
+                    yield child, use
+                    break
 
 
 def _was_resumed(reader: Reader, request_id: str, spans: list[Span]) -> bool:
-    later = [span for child in set(reader.children(request_id)) for span in spans_of(reader, child)]
-    nodes = list(walk(grow(spans + later)))
+    later = [span for _, use in resumes_of(reader, request_id, spans) for span in use]
+    nodes = list(walk(build_tree(spans + later)))
     resumed = {node.resumes for node in nodes}
     paused = [
-        n for n in nodes if n.outcome == "interrupted" and not n.in_run and n.span.request_id == request_id
+        node
+        for node in nodes
+        if node.outcome == "interrupted" and not node.in_run and node.span.request_id == request_id
     ]
     return bool(later) and resumed.issuperset(paused)

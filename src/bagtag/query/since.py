@@ -1,4 +1,4 @@
-"""Reads a point in the past as people type it."""
+"""Reads a point in time as people type it."""
 
 import re
 from datetime import UTC, date, datetime, time, timedelta
@@ -22,7 +22,16 @@ _HINT = "write a length of time such as 2h or 3 days, today, yesterday, or a dat
 
 
 def parse_since(value: str | datetime | date | timedelta, now: datetime | None = None) -> datetime:
-    """The moment in UTC. A date or time with no zone is local. Raises `ValueError`, naming the cause."""
+    """A moment in the past, in UTC. Raises `ValueError`, naming the cause."""
+    now = now or datetime.now().astimezone()
+    moment = parse_until(value, now)
+    if moment > now:
+        raise ValueError(f"{str(value)!r} is in the future; {_HINT}")
+    return moment
+
+
+def parse_until(value: str | datetime | date | timedelta, now: datetime | None = None) -> datetime:
+    """Any moment, in UTC. A date stands for its start, and a date or time with no zone is local."""
     now = now or datetime.now().astimezone()
     try:
         moment = _parse(value, now) if isinstance(value, str) else value
@@ -30,18 +39,17 @@ def parse_since(value: str | datetime | date | timedelta, now: datetime | None =
             moment = now - abs(moment)
         elif not isinstance(moment, datetime):
             moment = datetime.combine(moment, time())
-        moment = moment.astimezone(UTC) if moment.year > 1970 else datetime.fromtimestamp(0, UTC)
+        return moment.astimezone(UTC) if moment.year > 1970 else datetime.fromtimestamp(0, UTC)
     except OverflowError:
         raise ValueError(f"{value!r} is too far from now; {_HINT}") from None
-    if moment > now:
-        raise ValueError(f"{str(value)!r} is in the future; {_HINT}")
-    return moment
 
 
 def _parse(typed: str, now: datetime) -> datetime | date | timedelta:
     text = " ".join(typed.lower().split())
-    if match := re.fullmatch(r"(today|yesterday)(?: (?:at )?(\d\d?:.*))?|(\d\d?:.*)", text):
-        day = now.date() - timedelta(days=match[1] == "yesterday")
+    if text == "now":
+        return now
+    if match := re.fullmatch(r"(today|yesterday|tomorrow)(?: (?:at )?(\d\d?:.*))?|(\d\d?:.*)", text):
+        day = now.date() + timedelta(days={"yesterday": -1, "tomorrow": 1}.get(match[1], 0))
         text = f"{day} {match[2] or match[3] or '00:00'}"
 
     length = re.sub(r"^(-|(the )?(last|past) )| ago$", "", text)

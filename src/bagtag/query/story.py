@@ -1,16 +1,20 @@
 """Gathers everything that belongs with one request id."""
 
+import re
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bagtag import names
-from bagtag.query.model import NotFoundError, Span
-from bagtag.query.reader import Reader
-from bagtag.query.summary import Summary, summarize
-from bagtag.query.tree import grow, in_order
+from bagtag.analysis.feedback import FEEDBACK_REQUEST_ID, is_feedback
+from bagtag.analysis.spans import Span, first_text, in_order
+from bagtag.analysis.summary import Summary, is_notable, summarize
+from bagtag.analysis.uses import split_uses
+from bagtag.query.conversation import Message, conversation
+from bagtag.query.model import AmbiguousError, NotFoundError
+from bagtag.query.reader import WITH_USAGE, PrefixReader, Reader, TraceReader
 
 MAX_REQUESTS = 200
+_MATCHES_LISTED = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,45 +25,107 @@ class Story:
     spans: tuple[Span, ...]
     """By start time. Spans in no request are here if they are above or beneath one that is."""
     summary: Summary
-    """Who asked under `request_id`, with the outcome, time and tokens of the whole story."""
-    shared_ids: dict[str, tuple[Summary, ...]]
-    """Each request id that unrelated users have used, with a summary of each use. Normally empty."""
-    truncated: bool
+    """Who asked under `request_id`, with the outcome, time and cost of the whole story.
+
+    Where unrelated callers have used an id, this covers only the first user among them.
+    """
+    shared_ids: dict[str, tuple[Summary, ...]] = field(default_factory=dict)
+    """Each request id that unrelated callers have used, with a summary of each use. Normally empty."""
+    truncated: bool = False
     """Whether more requests are related than the `MAX_REQUESTS` nearest, which are the ones here."""
 
+    @property
+    def conversation(self) -> tuple[Message, ...]:
+        """What was asked and answered. With content off, it holds only the decisions on approvals."""
+        return conversation(self.spans)
 
-def gather(reader: Reader, request_id: str) -> Story:
-    found: dict[str, list[Span]] = {}
+
+def identify_and_gather(reader: Reader, typed: str) -> Story:
+    """The story of a request id, else of a trace id, else of the one request id that starts so."""
+    try:
+        return gather(reader, typed)
+    except NotFoundError as error:
+        message = str(error)
+
+    if re.fullmatch("[0-9a-fA-F]{32}", typed):
+        if not isinstance(reader, TraceReader):
+            raise NotFoundError(f"{message}. To look up a trace id, use {_able()}")
+        if in_trace := sorted(set(reader.in_trace(typed.lower()))):
+            return _story_of_trace(reader, typed.lower(), in_trace)
+    if not isinstance(reader, PrefixReader):
+        raise NotFoundError(f"{message}. Give the whole id, or to look up its start, use {_able()}")
+    matches = sorted(set(reader.starting_with(typed, _MATCHES_LISTED + 1)))
+    if len(matches) > 1:
+        raise AmbiguousError(f"Several request ids start with {typed!r}: {_listed(matches)}", matches)
+    if not matches:
+        raise NotFoundError(message)
+    return gather(reader, matches[0])
+
+
+def _able() -> str:
+    return " or ".join(f"--from {name}" for name in WITH_USAGE)
+
+
+def _listed(request_ids: list[str]) -> str:
+    more = " and more" if len(request_ids) > _MATCHES_LISTED else ""
+    return ", ".join(request_ids[:_MATCHES_LISTED]) + more
+
+
+def _story_of_trace(reader: Reader, trace_id: str, request_ids: list[str]) -> Story:
+    story = gather(reader, request_ids[0])
+    here = [span.request_id for span in story.spans if span.trace_id == trace_id and span.request_id]
+    if not story.truncated and not set(here).issuperset(request_ids):
+        raise AmbiguousError(f"Trace {trace_id} holds several requests: {_listed(request_ids)}", request_ids)
+    return gather(reader, here[0] if here else story.request_id, trace_id)
+
+
+def gather(reader: Reader, request_id: str, trace_id: str | None = None) -> Story:
+    """Follow parent ids both ways. If the id is shared, `trace_id` says which use of it is meant."""
+    uses_of: dict[str, list[list[Span]]] = {}
     queue = deque([request_id])
-    while queue and len(found) < MAX_REQUESTS:
+    while queue and len(uses_of) < MAX_REQUESTS:
         current = queue.popleft()
-        if current not in found:
-            spans = found[current] = spans_of(reader, current)
-            parents = {span.text(names.PARENT_ID) for span in spans if span.request_id}
-            queue.extendleft(sorted(filter(None, parents)))
-            queue.extend(sorted(set(reader.children(current))))
-    spans = in_order(span for spans in found.values() for span in spans)
-    if not spans:
+        if current in uses_of:
+            continue
+        uses = uses_of[current] = split_uses(spans_of(reader, current))
+        parents = {span.text(names.PARENT_ID) for use in uses for span in use if span.request_id}
+        queue.extendleft(sorted(filter(None, parents)))
+        queue.extend(sorted(set(reader.children(current))))
+    if not any(uses_of.values()):
         raise NotFoundError(f"No request {request_id!r} in {reader.where}")
-    uses = {name: split_uses(spans) for name, spans in found.items()}
+
+    everything: list[Span] = []
+    counted: list[Span] = []
+    shared_ids = {}
+    for name, uses in uses_of.items():
+        everything += [span for use in uses for span in use if not is_feedback(span)]
+        # Probes and other services' plain spans cannot be told from the user's own, and change nothing.
+        callers = [use for use in uses if is_notable(use)]
+        if len(callers) > 1:
+            shared_ids[name] = tuple(summarize(name, use) for use in callers)
+        if uses:
+            counted += max(callers or uses, key=lambda use: _is_meant(use, trace_id))
     return Story(
         request_id=request_id,
-        spans=tuple(spans),
-        summary=summarize(request_id, grow(spans)),
-        shared_ids={
-            name: tuple(summarize(name, grow(use)) for use in each)
-            for name, each in uses.items()
-            if len(each) > 1
-        },
-        truncated=any(name not in found for name in queue),
+        spans=tuple(in_order(everything)),
+        summary=summarize(request_id, counted),
+        shared_ids=shared_ids,
+        truncated=any(name not in uses_of for name in queue),
     )
 
 
+def _is_meant(use: list[Span], trace_id: str | None) -> tuple[bool, bool]:
+    return any(span.trace_id == trace_id for span in use), first_text(use, names.USER_ID) is not None
+
+
 def spans_of(reader: Reader, request_id: str) -> list[Span]:
-    """The request's spans, and those in no request that are above or beneath them."""
-    own, loose = [], {}
+    """The request's spans and feedback, and the spans in no request that are above or beneath them."""
+    own, feedback, loose = [], [], {}
     for span in reader.spans(request_id):
-        if span.request_id == request_id:
+        if is_feedback(span):
+            if span.text(FEEDBACK_REQUEST_ID) == request_id:
+                feedback.append(span)
+        elif span.request_id == request_id:
             own.append(span)
         elif span.request_id is None:
             loose[span.trace_id, span.span_id] = span
@@ -73,41 +139,4 @@ def spans_of(reader: Reader, request_id: str) -> list[Span]:
     for span in above:
         if parent := loose.pop((span.trace_id, span.parent_span_id or ""), None):
             above.append(parent)
-    return in_order(below + above)
-
-
-def split_uses(spans: list[Span]) -> list[list[Span]]:
-    """Part one request id's spans by user, keeping together users who share a trace or a pause."""
-    tenant_name = names.METADATA_PREFIX + "tenant"
-    named = [(span, user) for span in spans if span.request_id and (user := span.text(names.USER_ID))]
-    tenants = {user: tenant for span, user in named if (tenant := span.text(tenant_name))}
-    ties: list[tuple[Hashable, Hashable]] = []
-    for span, user in named:
-        ties.append((span.trace_id, (user, span.text(tenant_name) or tenants.get(user))))
-    for span in spans:
-        if paused_user := span.text(names.PAUSED_USER_ID):
-            ties.append((span.trace_id, (paused_user, tenants.get(paused_user))))
-    group_of = _connect(ties)
-    if len({group_of[span.trace_id] for span, _ in named}) <= 1:
-        return [spans] if spans else []
-    # Which user an anonymous trace belongs to cannot be told, so those form a use of their own.
-    uses = defaultdict(list)
-    for span in spans:
-        uses[group_of.get(span.trace_id)].append(span)
-    return list(uses.values())
-
-
-def _connect(ties: Iterable[tuple[Hashable, Hashable]]) -> dict[Hashable, Hashable]:
-    """Maps things that are tied together, however indirectly, to the same one of them."""
-    neighbours = defaultdict(set)
-    for a, b in ties:
-        neighbours[a].add(b)
-        neighbours[b].add(a)
-    group_of: dict[Hashable, Hashable] = {}
-    for first in neighbours:
-        stack = [first]
-        while stack:
-            if (thing := stack.pop()) not in group_of:
-                group_of[thing] = first
-                stack += neighbours[thing]
-    return group_of
+    return in_order(below + above + feedback)

@@ -57,7 +57,7 @@ def _details(row: Row, axis: Axis) -> list[tuple[str, list[tuple[str, str]]]]:
     if span is None:
         return [(row.name, _pairs(main | {"resumed": wording.moment(row.end, UTC)}))]
     main |= {
-        "tokens": row.tokens and wording.tokens(*row.tokens),
+        "tokens": row.tokens and wording.tokens(*row.tokens[:2]),
         "service": wording.service(span),
         "trace": span.trace_id,
         "span": span.span_id,

@@ -38,6 +38,10 @@ class LocalReader:
         sql = "SELECT DISTINCT key FROM chunks JOIN bundles ON id = bundle WHERE parent_key = ?"
         return (key.removeprefix(store.REQUEST) for key in self._column(sql, store.key_of(request_id)))
 
+    def starting_with(self, prefix: str, limit: int) -> Iterator[str]:
+        sql = "SELECT key FROM bundles WHERE key >= ?1 AND key < ?1 || char(1114111) LIMIT ?2"
+        return (key.removeprefix(store.REQUEST) for key in self._column(sql, store.key_of(prefix), limit))
+
     def recent(self, filters: Filters) -> Iterator[str]:
         wanted = [(names.USER_ID, filters.user_id), (names.SESSION_ID, filters.session_id)]
         wanted += [(names.TAGS, tag) for tag in filters.tags]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from bagtag import names
-from bagtag.query.model import Span
+from bagtag.analysis.spans import Span, in_order
 
 _CLOCK_SKEW = timedelta(seconds=5)
 
@@ -35,13 +35,7 @@ def walk(roots: list[Node]) -> Iterator[Node]:
         stack += node.children[::-1]
 
 
-def in_order(spans: Iterable[Span]) -> list[Span]:
-    """Each span once, by start time."""
-    unique = {(span.trace_id, span.span_id): span for span in spans}
-    return sorted(unique.values(), key=lambda s: (s.start, -s.duration, s.trace_id, s.span_id))
-
-
-def grow(spans: Iterable[Span]) -> list[Node]:
+def build_tree(spans: Iterable[Span]) -> list[Node]:
     """The roots, by start time. A resume stands beside the run that it continues, not inside it."""
     nodes: dict[tuple[str, str | None], Node] = {(s.trace_id, s.span_id): Node(s) for s in in_order(spans)}
     for node in nodes.values():

@@ -1,0 +1,102 @@
+"""What model calls cost, by the prices that the `genai-prices` package ships. Nothing is downloaded."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from bagtag.analysis.calls import Billed, PriceClass
+
+_PROVIDER_IDS = {
+    "azure.ai.openai": "azure",
+    "azure.ai.inference": "azure",
+    "gcp.gen_ai": "google",
+    "x_ai": "x-ai",
+}
+"""The conventions' names for providers that `genai-prices` does not know, or takes for another."""
+
+
+class Cost(NamedTuple):
+    dollars: float | None
+    """For the calls that have a price. `None` if none has."""
+    unpriced_calls: int
+
+
+class _Rates(NamedTuple):
+    """Dollars for one call, and for one token of each kind."""
+
+    call: float
+    input: float
+    output: float
+    cache_read: float
+    cache_write: float
+    reasoning: float
+
+
+class Prices:
+    """Prices many totals quickly, by looking each price class up once.
+
+    `genai_prices.calc_price` cannot be given a total: it would take the sum of many short prompts for
+    one long prompt, which costs more.
+    """
+
+    def __init__(self) -> None:
+        self._rates: dict[PriceClass | None, _Rates | None] = {None: None}
+
+    def total(self, bill: Iterable[Billed]) -> Cost:
+        dollars, unpriced = None, 0
+        for price_class, calls, tokens in bill:
+            if price_class is not None and price_class not in self._rates:
+                self._rates[price_class] = _look_up(price_class)
+            rates = self._rates[price_class]
+            if rates is None:
+                unpriced += calls
+                continue
+            dollars = (dollars or 0.0) + (
+                calls * rates.call
+                + max(tokens.input - tokens.cache_read - tokens.cache_write, 0) * rates.input
+                + tokens.cache_read * rates.cache_read
+                + tokens.cache_write * rates.cache_write
+                + max(tokens.output - tokens.reasoning, 0) * rates.output
+                + tokens.reasoning * rates.reasoning
+            )
+        # Rounding hides the last digits, which depend on the order of the additions.
+        return Cost(None if dollars is None else round(dollars, 10), unpriced)
+
+
+def _look_up(price_class: PriceClass) -> _Rates | None:
+    if not price_class.model:
+        return None
+    # This import takes longer than a whole lookup, and most lookups need no price.
+    from genai_prices import Usage, calc_price
+    from genai_prices.types import TieredPrices
+
+    provider, tier = price_class.provider.lower(), price_class.service_tier.lower()
+    try:
+        prices = calc_price(
+            Usage(),
+            price_class.model.removeprefix("models/"),
+            provider_id=_PROVIDER_IDS.get(provider, provider) or None,
+            genai_request_timestamp=datetime.fromtimestamp(price_class.time, UTC),
+            price_context={"processing": tier} if tier == "batch" else {"service_tier": tier},
+        ).model_price
+    except (LookupError, ValueError):
+        return None
+    if prices.input_mtok is None and prices.output_mtok is None:
+        return None
+
+    def rate(name: str, otherwise: float = 0, per: int = 1_000_000) -> float:
+        price = getattr(prices, name)
+        if isinstance(price, TieredPrices):
+            reached = [tier.price for tier in price.tiers if tier.start <= price_class.step]
+            price = reached[-1] if reached else price.base
+        return otherwise if price is None else float(price) / per
+
+    input_rate, output_rate = rate("input_mtok"), rate("output_mtok")
+    return _Rates(
+        call=rate("requests_kcount", per=1000),
+        input=input_rate,
+        output=output_rate,
+        cache_read=rate("cache_read_mtok", otherwise=input_rate),
+        cache_write=rate("cache_write_mtok", otherwise=input_rate),
+        reasoning=rate("output_reasoning_mtok", otherwise=output_rate),
+    )
