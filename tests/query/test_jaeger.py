@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,13 +10,15 @@ from bagtag import query
 from bagtag.query.backends import jaeger as reader
 from tests.query.remote import Recent
 from tests.query.stories import ids, refund
+from tests.support.current_jaeger import current_jaeger
 from tests.support.servers import jaeger
 
 
-@pytest.fixture
-def server():
-    with jaeger() as running:
-        yield running
+@pytest.fixture(params=["older search", "v3 search"])
+def server(request):
+    with jaeger() as running, current_jaeger(running.ui_url) as front:
+        ui_url = running.ui_url if request.param == "older search" else front
+        yield SimpleNamespace(ui_url=ui_url, post=running.post)
 
 
 def found(server, **conditions):
@@ -86,3 +89,12 @@ def test_since_reaches_further_back_than_the_usual_window(server):
     r.to_jaeger(server)
     assert found(server) == []
     assert found(server, since="300d") == ["old"]
+
+
+def test_a_trace_id_finds_its_request(server):
+    r = Recent()
+    r.span("invoke_agent a", 0, 1, request=ids("req-1"))
+    r.to_jaeger(server)
+    with closing(reader.JaegerReader(server.ui_url)) as jaeger_reader:
+        assert jaeger_reader.in_trace(f"{r.spans[0].context.trace_id:032x}") == {"req-1"}
+        assert jaeger_reader.in_trace("ab" * 16) == set()

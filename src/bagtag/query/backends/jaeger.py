@@ -1,22 +1,23 @@
 """Reads Jaeger.
 
-Only the API of its user interface searches by attribute, and that one flattens arrays, links and times. So it
-finds the traces, and `/api/v3`, which speaks OTLP, fetches them.
+Traces are always fetched from `/api/v3`, which speaks OTLP. That API can search by attribute only from
+Jaeger 2.19, and the search of the user interface is gone from later releases. So the older search is
+used wherever it still exists.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 from statistics import median_high
 from typing import Any, NamedTuple
 
 from bagtag import names
+from bagtag.query.backends import otlp_json
 from bagtag.query.backends.remote import RefusedError, Remote
 from bagtag.query.matching import as_text
-from bagtag.query.model import EPOCH, BackendError, Event, Filters, Span, SpanRef, time_at
+from bagtag.query.model import EPOCH, BackendError, Filters, Span
 
 DEFAULT_URL = "http://localhost:16686"
 PAGE = 200
@@ -28,11 +29,27 @@ _CLOCK_SKEW = timedelta(hours=1)
 
 
 class _Hit(NamedTuple):
-    """A span in a search result. `start` is in microseconds."""
+    """A span in a search result."""
 
-    start: int
+    start: datetime
     trace_id: str
+    failed: bool
     attributes: dict[str, Any]
+
+
+class _Query(NamedTuple):
+    """Asks for up to `limit` traces with a span that has the attributes and started within the times."""
+
+    attributes: dict[str, str]
+    first: datetime
+    last: datetime
+    limit: int
+
+
+class _SearchApi(NamedTuple):
+    services: list[str]
+    search: Callable[[_Query, str], list[_Hit]]
+    """Gives all the spans of the traces that a query finds in one service."""
 
 
 class JaegerReader:
@@ -63,12 +80,16 @@ class JaegerReader:
         with self._remote.reading():
             return {str(hit.attributes[names.REQUEST_ID]) for hit in self._with(names.PARENT_ID, request_id)}
 
-    def recent(self, filters: Filters) -> Iterator[str]:
-        self._remote.start = min(self._remote.start, filters.since or self._remote.start)
-        ids = {names.USER_ID: filters.user_id, names.SESSION_ID: filters.session_id}
+    def in_trace(self, trace_id: str) -> set[str]:
         with self._remote.reading():
-            for hit in self._search({k: v for k, v in ids.items() if v}, filters.since or self._remote.start):
-                if _may_match(hit.attributes, filters):
+            return {span.request_id for span in self._trace(trace_id) if span.request_id}
+
+    def recent(self, filters: Filters) -> Iterator[str]:
+        since = filters.since or self._remote.start
+        self._remote.start = min(self._remote.start, since)
+        with self._remote.reading():
+            for hit in self._search(_attributes_to_search_by(filters), since):
+                if _may_match(hit, filters):
                     yield str(hit.attributes[names.REQUEST_ID])
 
     def close(self) -> None:
@@ -76,145 +97,132 @@ class JaegerReader:
         self._remote.close()
 
     @cached_property
-    def _services(self) -> list[str]:
-        return list(self._remote.get("api/services").json()["data"] or ())
+    def _api(self) -> _SearchApi:
+        if (reply := self._get("api/services")) is not None:
+            return _SearchApi(list(reply["data"] or ()), self._search_as_the_user_interface)
+        reply = self._remote.get("api/v3/services").json()
+        return _SearchApi(list(reply.get("services", ())), self._search_v3)
 
     def _with(self, name: str, value: str) -> Iterator[_Hit]:
         hits = self._search({name: value}, self._remote.start)
         return (hit for hit in hits if hit.attributes.get(name) == value)
 
-    def _search(self, tags: dict[str, str], since: datetime) -> Iterator[_Hit]:
-        """The spans in a request of each trace that has the tags, newest first.
+    def _search(self, attributes: dict[str, str], since: datetime) -> Iterator[_Hit]:
+        """The spans in a request of each trace that has the attributes, newest first.
 
         Jaeger has no paging, and does not say which traces it leaves out of a full answer. So a stretch of
         time that fills one is asked for again in two parts.
         """
-        bounds = (max(since, EPOCH), datetime.now(UTC) + _CLOCK_SKEW)
-        first, last = ((time - EPOCH) // _MICROSECOND for time in bounds)
-        stretches = [(first, last, PAGE)] if first <= last else []
-        read = 0
-        while stretches:
-            if read >= MAX_TRACES:
-                return self._remote.gave_up(read, "traces")
-            first, last, limit = stretches.pop()
-            pages = list(self._pool.map(partial(self._page, tags, first, last, limit), self._services))
-            hits = [hit for page in pages for trace in page for hit in trace if first <= hit.start <= last]
-            if all(len(page) < limit for page in pages):
-                read += len({hit.trace_id for hit in hits})
+        whole = _Query(attributes, max(since, EPOCH), datetime.now(UTC) + _CLOCK_SKEW, PAGE)
+        pending = [whole] if whole.first <= whole.last else []
+        traces_read = 0
+        while pending:
+            if traces_read >= MAX_TRACES:
+                return self._remote.gave_up(traces_read, "traces")
+            query = pending.pop()
+            answers = list(self._pool.map(partial(self._api.search, query), self._api.services))
+            hits = [hit for answer in answers for hit in answer if query.first <= hit.start <= query.last]
+            if any(_count_traces(answer) >= query.limit for answer in answers):
+                pending += self._narrower(query, hits)
+            else:
+                traces_read += _count_traces(hits)
                 hits.sort(key=lambda hit: hit.start, reverse=True)
                 yield from (hit for hit in hits if names.REQUEST_ID in hit.attributes)
-            elif hits and (middle := median_high(hit.start for hit in hits)) > first:
-                stretches += (first, middle - 1, limit), (middle, last, limit)
-            elif limit < MAX_TRACES:
-                stretches.append((first, last, limit * 4))
-            else:
-                raise BackendError(f"{self._remote.name} has too many traces that began at one moment")
 
-    def _page(
-        self, tags: dict[str, str], first: int, last: int, limit: int, service: str
-    ) -> list[list[_Hit]]:
-        query = {"service": service, "tags": json.dumps(tags), "start": first, "end": last, "limit": limit}
-        reply = self._get("api/traces", query | {"raw": "true"})
+    def _narrower(self, query: _Query, hits: list[_Hit]) -> list[_Query]:
+        """The queries to ask in place of one whose answer was full, oldest first."""
+        if hits and (middle := median_high(hit.start for hit in hits)) > query.first:
+            return [query._replace(last=middle - _MICROSECOND), query._replace(first=middle)]
+        if query.limit < MAX_TRACES:
+            return [query._replace(limit=query.limit * 4)]
+        raise BackendError(f"{self._remote.name} has too many traces that began at one moment")
+
+    def _search_v3(self, query: _Query, service: str) -> list[_Hit]:
+        # The server compares nanoseconds, and wants the end to be later than the start.
+        parameters = {
+            "query.serviceName": service,
+            "query.attributes": json.dumps(query.attributes),
+            "query.startTimeMin": f"{query.first:%Y-%m-%dT%H:%M:%S.%f}000Z",
+            "query.startTimeMax": f"{query.last:%Y-%m-%dT%H:%M:%S.%f}999Z",
+            "query.searchDepth": query.limit,
+            "query.rawTraces": "true",
+        }
         return [
-            [
-                _Hit(
-                    int(span["startTime"]),
-                    _hex(span["traceID"], 32),
-                    {t["key"]: t["value"] for t in span["tags"]},
-                )
-                for span in trace["spans"]
-            ]
-            for trace in (reply and reply["data"]) or ()
+            _Hit(span.start, span.trace_id, span.status == "error", dict(span.attributes))
+            for span in self._get_spans("api/v3/traces", parameters)
         ]
+
+    def _search_as_the_user_interface(self, query: _Query, service: str) -> list[_Hit]:
+        parameters = {
+            "service": service,
+            "tags": json.dumps(query.attributes),
+            "start": (query.first - EPOCH) // _MICROSECOND,
+            "end": (query.last - EPOCH) // _MICROSECOND,
+            "limit": query.limit,
+            "raw": "true",
+        }
+        reply = self._get("api/traces", parameters) or {"data": None}
+        return [_hit_from(span) for trace in reply["data"] or () for span in trace["spans"]]
 
     def _trace(self, trace_id: str) -> list[Span]:
         if trace_id not in self._traces:
-            # Unless raw, Jaeger moves spans to correct for clock skew.
-            reply = self._remote.get(f"api/v3/traces/{trace_id}", params={"raw_traces": "true"}).json()
-            self._traces[trace_id] = [
-                _span(span, _attributes(resourced.get("resource", {})).get("service.name"))
-                for resourced in reply["result"]["resourceSpans"]
-                for scoped in resourced.get("scopeSpans", ())
-                for span in scoped.get("spans", ())
-            ]
+            # Unless raw, Jaeger moves spans to correct for clock skew. Releases differ in the spelling.
+            raw = {"raw_traces": "true", "rawTraces": "true"}
+            self._traces[trace_id] = self._get_spans(f"api/v3/traces/{trace_id}", raw)
         return self._traces[trace_id]
 
-    def _get(self, path: str, query: dict[str, Any]) -> Any:
+    def _get_spans(self, path: str, parameters: dict[str, Any]) -> list[Span]:
+        reply = self._get(path, parameters)
+        return [] if reply is None else list(otlp_json.spans_in(reply["result"]))
+
+    def _get(self, path: str, parameters: dict[str, Any] | None = None) -> Any:
+        """The reply as JSON, or `None` for a 404, which is also how Jaeger says that nothing matches."""
         try:
-            return self._remote.get(path, params=query).json()
+            return self._remote.get(path, params=parameters).json()
         except RefusedError as error:
-            # Some kinds of storage say it this way when nothing matches.
             if error.status == 404:
                 return None
             raise
 
 
-def _may_match(attributes: dict[str, Any], filters: Filters) -> bool:
+def _hit_from(span: dict[str, Any]) -> _Hit:
+    """A span as the user interface's API has it, with flattened arrays and times in microseconds."""
+    attributes = {tag["key"]: tag["value"] for tag in span["tags"]}
+    return _Hit(
+        start=EPOCH + int(span["startTime"]) * _MICROSECOND,
+        trace_id=otlp_json.padded(span["traceID"], 32),
+        failed=attributes.get("otel.status_code") == "ERROR" or attributes.get("error") is True,
+        attributes=attributes,
+    )
+
+
+def _count_traces(hits: list[_Hit]) -> int:
+    return len({hit.trace_id for hit in hits})
+
+
+def _attributes_to_search_by(filters: Filters) -> dict[str, str]:
+    """One condition, since Jaeger wants a single span to meet them all and a request need not have one."""
+    narrowest_first = {
+        names.THREAD_ID: filters.thread_id,
+        names.SESSION_ID: filters.session_id,
+        names.USER_ID: filters.user_id,
+        names.AGENT_ID: filters.agent_id,
+    }
+    for name, value in narrowest_first.items():
+        if value is not None:
+            return {name: value}
+    return {}
+
+
+def _may_match(hit: _Hit, filters: Filters) -> bool:
     """Tests one of the conditions that Jaeger cannot. Different spans of a request may meet the others."""
     if filters.failed:  # Jaeger's memory storage reads the tag `error=true` as false.
-        return attributes.get("otel.status_code") == "ERROR" or attributes.get("error") is True
+        return hit.failed
     if filters.tags:
-        return filters.tags[0] in _tags(attributes.get(names.TAGS, ()))
+        return filters.tags[0] in otlp_json.tags_from(hit.attributes.get(names.TAGS, ()))
     for key, wanted in filters.metadata.items():
-        value = attributes.get(names.METADATA_PREFIX + key)
+        value = hit.attributes.get(names.METADATA_PREFIX + key)
         # Jaeger writes 1.0 as 1.
         spelled = as_text(value).lower().removesuffix(".0")
-        return names.MORE_METADATA in attributes or spelled == wanted.lower().removesuffix(".0")
-    return True
-
-
-def _tags(value: Any) -> Any:
-    """Search results, and most kinds of storage, hold an array as JSON text."""
-    if isinstance(value, str) and value.startswith("["):
-        with suppress(ValueError):
-            return json.loads(value)
-    return value
-
-
-def _hex(text: str, digits: int) -> str:
-    """Jaeger leaves out leading zeros."""
-    return f"{int(text, 16):0{digits}x}"
-
-
-def _value(typed: dict[str, Any]) -> Any:
-    match typed:
-        case {"intValue": number}:
-            return int(number)
-        case {"doubleValue": int(number)}:
-            return float(number)
-        case {"arrayValue": array}:
-            return [_value(item) for item in array.get("values", ())]
-        case {"kvlistValue": pairs}:
-            return _attributes(pairs, "values")
-    return next(iter(typed.values()), None)
-
-
-def _attributes(holder: dict[str, Any], field: str = "attributes") -> dict[str, Any]:
-    return {pair["key"]: _value(pair.get("value", {})) for pair in holder.get(field, ())}
-
-
-def _ref(span: dict[str, Any]) -> SpanRef:
-    return SpanRef(_hex(span["traceId"], 32), _hex(span["spanId"], 16))
-
-
-def _span(span: dict[str, Any], service: str | None) -> Span:
-    attributes = {name: value for name, value in _attributes(span).items() if not name.startswith("@jaeger@")}
-    if names.TAGS in attributes:
-        attributes[names.TAGS] = _tags(attributes[names.TAGS])
-    status = span.get("status", {})
-    return Span(
-        *_ref(span),
-        parent_span_id=_hex(span["parentSpanId"], 16) if span.get("parentSpanId") else None,
-        name=str(span.get("name", "")),
-        start=time_at(span["startTimeUnixNano"]),
-        end=time_at(span["endTimeUnixNano"]),
-        status="error" if status.get("code") == 2 else "ok",
-        attributes=attributes,
-        links=tuple(_ref(link) for link in span.get("links", ()) if link.get("spanId")),
-        events=tuple(
-            Event(event.get("name", ""), time_at(event.get("timeUnixNano", "0")), _attributes(event))
-            for event in span.get("events", ())
-        ),
-        status_message=status.get("message") or None,
-        service=service,
-    )
+        return names.MORE_METADATA in hit.attributes or spelled == wanted.lower().removesuffix(".0")
+    return filters.until is None or hit.start < filters.until
