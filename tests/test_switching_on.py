@@ -213,9 +213,26 @@ def test_doctor_finds_every_hook_and_a_destination_that_answers():
         f"langgraph {importlib.metadata.version('langgraph')}",
         "otlp",
         "*.internal",
-        "not recorded",
+        "setup(capture_content=...)",
+        "BoundedAttributes._dict",
     ):
         assert expected in done.stdout
+    assert "not recorded" not in done.stdout  # It cannot see the program's own call of setup().
+
+
+def test_doctor_names_a_version_that_is_not_tested():
+    done = run_python(
+        """
+        import dataclasses, bagtag.cli
+        from bagtag.registry import INTEGRATIONS
+        INTEGRATIONS["httpx"] = dataclasses.replace(INTEGRATIONS["httpx"], versions="<0.1")
+        for name in [name for name, row in INTEGRATIONS.items() if row.package not in (None, "httpx")]:
+            del INTEGRATIONS[name]
+        bagtag.cli.main(["doctor"])
+        """,
+        COLUMNS=200,
+    )
+    assert "only versions <0.1 are tested" in done.stdout
 
 
 def test_doctor_names_what_is_wrong_and_prints_no_secret():

@@ -18,7 +18,8 @@ def _spans(resourced):
 
 
 def _has(span, wanted):
-    held = {pair["key"]: str(*pair["value"].values()) for pair in span.get("attributes", ())}
+    pairs = span.get("attributes", ())
+    held = {pair["key"]: "".join(map(str, pair.get("value", {}).values())) for pair in pairs}
     return wanted.items() <= held.items()
 
 

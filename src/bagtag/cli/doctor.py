@@ -2,23 +2,27 @@
 
 import logging
 import os
+import pkgutil
 import platform
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module, metadata
 from typing import NamedTuple
 
+from packaging.specifiers import SpecifierSet
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 import bagtag
-from bagtag import env, runtime
+from bagtag import compat, runtime
 from bagtag.cli.wording import printable
+from bagtag.compat import checks
 from bagtag.export import provider
 from bagtag.guard import logger
 from bagtag.registry import INTEGRATIONS, Integration
-from bagtag.tracing import content
+from bagtag.settings import SettingError
+from bagtag.settings.content import VARIABLE as CONTENT_VARIABLE
 
 _PROBE_SECONDS = 5
 _OK, _NOTE, _PROBLEM = ("ok", "green"), ("--", "dim"), ("FIX", "bold red")
@@ -40,12 +44,13 @@ def main() -> int:
     console.print(", ".join([*versions, f"Python {platform.python_version()}"]))
     try:
         bagtag.setup()
-    except env.SettingError as error:
+    except SettingError as error:
         sections = {"Settings": [Finding(_PROBLEM, "setting", str(error))]}
     else:
         sections = {
             "Hooks": list(_hooks()),
-            "Other instrumentors": list(_neighbours()),
+            "Private names of OpenTelemetry and Python": list(_internals()),
+            "Other instrumentors": list(_other_instrumentors()),
             "Where spans go": list(_destinations()),
             "What leaves the process": list(_privacy()),
         }
@@ -76,12 +81,13 @@ def _hooks() -> Iterator[Finding]:
         if row.package and not version:
             absent.append(row.package)
         else:
-            yield _hooks_of(row, f"{row.package} {version}" if row.package else row.name)
+            yield _hooks_of(row, version)
     if absent:
         yield Finding(_NOTE, "not installed", ", ".join(absent))
 
 
-def _hooks_of(row: Integration, subject: str) -> Finding:
+def _hooks_of(row: Integration, version: str | None) -> Finding:
+    subject = f"{row.package} {version}" if row.package else row.name
     if (patches := runtime.current.patches.get(row.name)) is None:
         return Finding(_NOTE, subject, f"off: OTEL_PYTHON_DISABLED_INSTRUMENTATIONS covers bagtag_{row.name}")
     try:
@@ -97,10 +103,24 @@ def _hooks_of(row: Integration, subject: str) -> Finding:
             f"Upgrade bagtag, or install a release of {row.package or 'it'} that bagtag supports.",
         )
     count = len(patches.active)
-    return Finding(_OK, subject, f"{count} hook{'s' * (count != 1)} active" if count else "active")
+    active = f"{count} hook{'s' * (count != 1)} active" if count else "active"
+    if version and not SpecifierSet(row.versions).contains(version, prereleases=True):
+        return Finding(_NOTE, subject, f"{active}, but only versions {row.versions} are tested")
+    return Finding(_OK, subject, active)
 
 
-def _neighbours() -> Iterator[Finding]:
+def _internals() -> Iterator[Finding]:
+    # Each module of `compat` makes its checks as it is imported.
+    for module in pkgutil.iter_modules(compat.__path__, f"{compat.__name__}."):
+        import_module(module.name)
+    passed = [check for check in checks.results if check.passed]
+    yield Finding(_OK, f"{len(passed)} as expected", ", ".join(check.subject for check in passed))
+    for check in checks.results:
+        if not check.passed:
+            yield Finding(_NOTE, check.subject, f"has changed, so the fallback is in use. {check.fallback}")
+
+
+def _other_instrumentors() -> Iterator[Finding]:
     packages = sorted({found.name.lower().replace("_", "-") for found in metadata.distributions()})
     tracers = [name for name in packages if name == "logfire" or name.startswith(_TRACERS)]
     if not tracers:
@@ -128,11 +148,10 @@ def _destinations() -> Iterator[Finding]:
         yield Finding(_OK, "the provider's own", ", ".join(theirs))
     elif not destinations:
         yield Finding(_PROBLEM, "nowhere", "Set OTEL_EXPORTER_OTLP_ENDPOINT, Langfuse's keys or BAGTAG_DB.")
-    if sampler := env.text("OTEL_TRACES_SAMPLER"):
-        argument = env.text("OTEL_TRACES_SAMPLER_ARG") or ""
-        yield Finding(
-            _NOTE, "sampler", f"{sampler} {argument}".strip() + ": an unsampled request has no spans"
-        )
+    environment = runtime.current.settings.environment
+    if sampler := environment.text("OTEL_TRACES_SAMPLER"):
+        chosen = f"{sampler} {environment.text('OTEL_TRACES_SAMPLER_ARG') or ''}".strip()
+        yield Finding(_NOTE, "sampler", f"{chosen}: an unsampled request has no spans")
 
 
 def _privacy() -> Iterator[Finding]:
@@ -146,8 +165,13 @@ def _privacy() -> Iterator[Finding]:
         yield Finding(_NOTE, "inbound identity", "believed from any caller, by BAGTAG_TRUST_INBOUND")
     else:
         yield Finding(_OK, "inbound identity", "ignored")
-    yield Finding(
-        _NOTE if content.enabled() else _OK,
-        "prompts and replies",
-        "recorded" if content.enabled() else "not recorded",
-    )
+    if runtime.current.settings.content.capture:
+        yield Finding(_NOTE, "prompts and replies", f"recorded, by {CONTENT_VARIABLE}")
+    else:
+        yield Finding(
+            _NOTE,
+            "prompts and replies",
+            "unknown: the environment does not ask bagtag for them, but setup(capture_content=...) can, "
+            "and another instrumentor records what its own settings say",
+        )
+    yield Finding(_NOTE, "", "Arguments of setup() in your code outrank all of these.")

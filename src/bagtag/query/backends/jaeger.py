@@ -14,9 +14,9 @@ from statistics import median_high
 from typing import Any, NamedTuple
 
 from bagtag import names
+from bagtag.analysis.spans import as_text
 from bagtag.query.backends import otlp_json
 from bagtag.query.backends.remote import RefusedError, Remote
-from bagtag.query.matching import as_text
 from bagtag.query.model import EPOCH, BackendError, Filters, Span
 
 DEFAULT_URL = "http://localhost:16686"
