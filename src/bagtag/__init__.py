@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from bagtag.context.builder import RequestContextBuilder as RequestContextBuilder
     from bagtag.context.model import RequestContext as RequestContext
     from bagtag.context.request import bind as bind
+    from bagtag.context.request import detached as detached
     from bagtag.context.request import request as request
     from bagtag.context.scope import current as current
-    from bagtag.context.scope import detached as detached
     from bagtag.integrations.frameworks.langgraph.checkpoints import apaused_context as apaused_context
     from bagtag.integrations.frameworks.langgraph.checkpoints import paused_context as paused_context
     from bagtag.propagation.headers import extract as extract
@@ -40,7 +40,7 @@ _HOMES = {
     "apaused_context": "integrations.frameworks.langgraph.checkpoints",
     "bind": "context.request",
     "current": "context.scope",
-    "detached": "context.scope",
+    "detached": "context.request",
     "extract": "propagation.headers",
     "flush": "_setup",
     "identify": "propagation.inbound",

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from bagtag import RequestContext
 from bagtag.context import serialization
 from bagtag.context.merge import merge
-from bagtag.context.model import provenance_of
+from bagtag.context.model import origins_of
 from bagtag.tracing import pauses
 
 
@@ -118,7 +118,7 @@ def test_format_1_opens_whole():
         {"tenant": "t-1", "n": [1]},
         0xB7AD6B7169203331,
     )
-    assert provenance_of(context)
+    assert origins_of(context)
     assert pauses.dump(context, span, identity=True) == FORMAT_1
 
 

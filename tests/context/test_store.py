@@ -7,7 +7,8 @@ import pytest
 import bagtag
 from bagtag import RequestContext
 from bagtag.context import store
-from bagtag.context.model import UNSET, Provenance, construct_unvalidated
+from bagtag.context.model import UNSET, construct_unvalidated
+from bagtag.context.origins import Origin
 
 
 class Finding(pydantic.BaseModel):
@@ -16,7 +17,7 @@ class Finding(pydantic.BaseModel):
 
 @pytest.fixture(autouse=True)
 def _no_sessions():
-    store._recent.clear()
+    store.sessions.recent.clear()
     gc.collect()
 
 
@@ -59,7 +60,7 @@ def test_without_a_session_it_belongs_to_one_request_and_is_not_found_by_id():
 def test_an_anonymous_callers_session_opens_nothing():
     of(session_id="s").set("k", 1)
     from_header = construct_unvalidated(
-        {**UNSET, "request_id": "r", "session_id": "s"}, Provenance.SESSION_FROM_CALLER
+        {**UNSET, "request_id": "r", "session_id": "s"}, {"session_id": Origin.CALLER}
     )
     with bagtag.request(from_header) as context:
         assert not context.store.contains("k")
@@ -85,14 +86,14 @@ def test_old_sessions_are_dropped_but_not_one_that_a_request_is_using():
         for n in range(10_000):
             of(user_id="u", session_id=n).set("k", n)
         assert of(user_id="u", session_id="busy").get("k") == 1
-    assert len(store._sessions) <= store.MAX_SESSIONS + 1
+    assert len(store.sessions.alive) <= store.MAX_SESSIONS + 1
     assert of(user_id="u", session_id=9_999).get("k") == 9_999
     assert of(user_id="u", session_id=0).get("k") is None
 
 
 def test_an_idle_session_is_dropped():
     of(user_id="u", session_id="s").set("k", 1)
-    store._recent.expire(store._recent.timer() + store.IDLE_SECONDS + 1)
+    store.sessions.recent.expire(store.sessions.recent.timer() + store.IDLE_SECONDS + 1)
     assert not of(user_id="u", session_id="s").contains("k")
 
 

@@ -4,14 +4,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 from uuid import UUID
 
-from bagtag.context.model import RequestContext, from_keywords
+from bagtag.context.model import RequestContext
 from bagtag.context.values import clean_tags
 
 Id = str | int | UUID | None
 
 
 class RequestContextBuilder:
-    """Collects fields for `build()`. A `with_` method replaces a value, and an `add_` method adds to one."""
+    """Collects fields for `build()`. A `with_` method replaces a value, and an `add_` method adds to one.
+
+    Example:
+        >>> context = bagtag.RequestContextBuilder().with_user_id("u-123").add_tag("beta").build()
+    """
 
     def __init__(self) -> None:
         self._fields: dict[str, Any] = {"tags": (), "metadata": {}}
@@ -56,7 +60,7 @@ class RequestContextBuilder:
 
     def build(self) -> RequestContext:
         """Raises a `ValueError` that names the field if a value is invalid."""
-        return from_keywords(self._fields)
+        return RequestContext(**self._fields)
 
     def _with(self, **fields: Any) -> Self:
         self._fields.update(fields)

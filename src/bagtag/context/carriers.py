@@ -150,6 +150,12 @@ def prepare(carrier: Any, schema: Any = None) -> tuple[Any, RequestContext | Non
     return carrier if _install(type(carrier)) else None, value or None
 
 
+def fill(carrier: object, context: RequestContext) -> None:
+    """Give a run's own dict its context. Any other carrier asks the run each time that it is read."""
+    if type(carrier) is RunDict:
+        carrier[FIELD] = context
+
+
 def _annotation(cls: type) -> tuple[Any, type] | None:
     for base in cls.__mro__:
         if FIELD in (annotations := _annotations(base)):

@@ -7,57 +7,46 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pydantic import VERSION, BaseModel, ConfigDict, Field, PrivateAttr, ValidationInfo, field_validator
+from opentelemetry.context import Context
+from pydantic import (
+    VERSION,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from bagtag.context import values
-
-if TYPE_CHECKING:
-    from opentelemetry.context import Context
-
-    from bagtag.context.store import Store
+from bagtag.context.origins import (
+    NO_ORIGINS,
+    MadeBy,
+    Origin,
+    Origins,
+    from_marks,
+    to_claim_marks,
+)
+from bagtag.context.store import Owner, RequestStores, Store
 
 CALL_ID_HEADER = "x-agent-foundry-call-id"
+MARKS = "marks"
+"""The key under which JSON says which of a context's values are only claims."""
 
 
-class Provenance:
-    """Bits that say where a field's value came from. They follow the value through merges."""
-
-    AGENT_INFERRED = 1
-    FRAMEWORK_INFERRED = 2
-    THREAD_INFERRED = 4
-    THREAD_GENERATED = 8
-    SESSION_FROM_CALLER = 16
-    """The session came from a header or from Foundry, so it does not prove who is asking."""
-    USER_FROM_FOUNDRY = 32
-    """The user id must not be sent on."""
-    FROM_RUN = 64
-    """A run made this context, so a carrier that holds it may be a copy taken during that run."""
-
-    INFERRED = AGENT_INFERRED | FRAMEWORK_INFERRED | THREAD_INFERRED
-    OF_FIELD: ClassVar[dict[str, int]] = {
-        "agent_id": AGENT_INFERRED,
-        "framework": FRAMEWORK_INFERRED,
-        "thread_id": THREAD_INFERRED | THREAD_GENERATED,
-        "session_id": SESSION_FROM_CALLER,
-        "user_id": USER_FROM_FOUNDRY,
-    }
-
-
-class RequestLocals:
+class RequestLocals(RequestStores):
     """What one request keeps in this process. All of its contexts share it; a pickle leaves it empty."""
 
-    __slots__ = ("remote_parent", "stores")
-
-    def __init__(self, remote_parent: Callable[[Context], Context] | None = None) -> None:
-        self.stores: dict[object, Store] = {}
-        self.remote_parent = remote_parent
-        """Adds the sender's span and baggage, for a context that came in headers."""
+    remote_parent: Callable[[Context], Context] | None = None
+    """Adds the sender's span and baggage, for a context that came in headers."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RequestLocals, ()
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
 
 
 def new_id() -> str:
@@ -79,7 +68,13 @@ def now() -> datetime:
 
 
 class RequestContext(BaseModel):
-    """Metadata about one execution: which request it is, and for whom. The model never sees it."""
+    """Metadata about one execution: which request it is, and for whom. The model never sees it.
+
+    Ids may be strings, integers, UUIDs or enums. An invalid field raises a `ValueError` that names it.
+
+    Example:
+        >>> context = bagtag.RequestContext(user_id=123, tags="beta", metadata={"tenant": "t-1"})
+    """
 
     # Before 2.14, pydantic cannot dump an instance of an unbuilt model, as LangChain does with a carrier.
     model_config = ConfigDict(
@@ -101,7 +96,8 @@ class RequestContext(BaseModel):
     parent_id: str | None = None
     call_id: str | None = Field(default=None, repr=False)
 
-    _provenance: int = PrivateAttr(0)
+    _origins: Origins = PrivateAttr(default_factory=dict)
+    _made_by: MadeBy = PrivateAttr(MadeBy.APPLICATION)
     _locals: RequestLocals = PrivateAttr(default_factory=RequestLocals)
 
     if TYPE_CHECKING:
@@ -140,19 +136,46 @@ class RequestContext(BaseModel):
     @field_validator("created_at")
     @staticmethod
     def _in_utc(value: datetime | None) -> datetime | None:
-        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+        if value is None:
+            return None
+        if value.tzinfo is None:
+            return value.replace(tzinfo=UTC)
+        return value.astimezone(UTC)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_marks(cls, data: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        if not isinstance(data, dict):
+            return validate(data)
+        if MARKS in data:
+            context = validate({name: value for name, value in data.items() if name != MARKS})
+            _private(context)["_origins"] = from_marks(data[MARKS])
+        else:
+            context = validate(data)
+        if info.field_name is not None:
+            _private(context)["_made_by"] = MadeBy.JSON
+        return context
+
+    # With a return type, pydantic would publish that type in place of the model's schema.
+    @model_serializer(mode="wrap")
+    def _write_marks(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo):  # type: ignore[no-untyped-def]
+        """A whole dump says which values are only claims, so that reading it back does not prove them."""
+        fields = dump(self)
+        if info.include is None and info.exclude is None and (marks := to_claim_marks(origins_of(self))):
+            fields[MARKS] = marks
+        return fields
 
     def child(self) -> RequestContext:
         """A context for the same user and session, with a new request id and this one as its parent."""
         fields = {**self.__dict__, "request_id": new_id(), "parent_id": self.request_id, "created_at": now()}
-        return construct_unvalidated(fields, provenance_of(self) & ~Provenance.FROM_RUN, RequestLocals())
+        return construct_unvalidated(fields, origins_of(self), made_by=_maker_of_copy(self))
 
     @property
     def store(self) -> Store:
-        """Scratch space shared within this user's session, or else private to this request."""
-        from bagtag.context.store import store_of
-
-        return store_of(self)
+        """Scratch space shared within this user's session, or else private to this request and user."""
+        if not self:
+            raise LookupError("There is no store outside a request; use it in a run or in bagtag.request()")
+        return locals_of(self).get(self, owner_of(self), proven_session(self))
 
     def platform_headers(self) -> dict[str, str]:
         """The headers that Azure AI Foundry wants back: the call id, and never the user id."""
@@ -163,11 +186,17 @@ class RequestContext(BaseModel):
         if not update:
             return super().model_copy(deep=deep)
         checked = RequestContext(**update).__dict__
-        changed = {name: checked[name] for name in update if checked[name] != self.__dict__[name]}
-        copy = super().model_copy(update=changed, deep=deep)
-        copy._provenance &= ~(Provenance.FROM_RUN | sum(Provenance.OF_FIELD.get(name, 0) for name in changed))
-        if changed.keys() & {"request_id", "user_id"}:
-            copy._locals = RequestLocals(self._locals.remote_parent)
+        copy = super().model_copy(update={name: checked[name] for name in update}, deep=deep)
+        private = _private(copy)
+        private["_made_by"] = _maker_of_copy(self)
+        private["_origins"] = {
+            name: origin
+            for name, origin in origins_of(self).items()
+            if _still_holds(name, self, copy, update)
+        }
+        if (copy.request_id, copy.user_id) != (self.request_id, self.user_id):
+            private["_locals"] = RequestLocals()
+            locals_of(copy).remote_parent = locals_of(self).remote_parent
         return copy
 
     def __bool__(self) -> bool:
@@ -192,39 +221,41 @@ _ALL_FIELDS = set(UNSET)
 
 
 def construct_unvalidated(
-    fields: dict[str, Any], provenance: int = 0, request_locals: RequestLocals | None = None
+    fields: dict[str, Any],
+    origins: Origins = NO_ORIGINS,
+    request_locals: RequestLocals | None = None,
+    made_by: MadeBy = MadeBy.APPLICATION,
 ) -> RequestContext:
     """A context from all of its fields, which are already clean. Several times cheaper than validation."""
+    if isinstance(origins, int):  # Until the last user of `Provenance` has moved.
+        made_by = MadeBy.RUN if origins & Provenance.FROM_RUN else made_by
+        origins = {name: origin for bit, name, origin in _BITS if origins & bit == bit}
+    private = {"_origins": origins, "_made_by": made_by, "_locals": request_locals or RequestLocals()}
     context = object.__new__(RequestContext)
     _set(context, "__dict__", fields)
     _set(context, "__pydantic_fields_set__", _ALL_FIELDS)
     _set(context, "__pydantic_extra__", None)
-    _set(
-        context,
-        "__pydantic_private__",
-        {"_provenance": provenance, "_locals": request_locals or RequestLocals()},
-    )
+    _set(context, "__pydantic_private__", private)
     return context
 
 
-def from_keywords(given: dict[str, Any]) -> RequestContext:
-    """`RequestContext(**given)`, at a third of the cost. pydantic is left to say what is wrong."""
-    fields = {**UNSET, "created_at": now()}
-    try:
-        for name, value in given.items():
-            fields[name] = values.CLEANERS[name](value)
-    except (KeyError, ValueError):
-        return RequestContext(**given)
-    return construct_unvalidated(fields)
+def with_fields(context: RequestContext, **changes: Any) -> RequestContext:
+    """`context` with values that are already clean. It keeps its origins and its request's stores."""
+    fields = {**context.__dict__, **changes}
+    return construct_unvalidated(fields, origins_of(context), locals_of(context), maker_of(context))
 
 
-def restore(fields: Mapping[str, Any], provenance: int = 0) -> RequestContext:
+def restore(fields: Mapping[str, Any], origins: Origins = NO_ORIGINS) -> RequestContext:
     """Validate a context that bagtag wrote itself. Merging may have taken it past the size limits."""
-    return construct_unvalidated(RequestContext.model_validate(fields, context=_MERGED).__dict__, provenance)
+    return construct_unvalidated(RequestContext.model_validate(fields, context=_MERGED).__dict__, origins)
 
 
-def provenance_of(context: RequestContext) -> int:
-    return context.__pydantic_private__["_provenance"]  # type: ignore[index,no-any-return]
+def origins_of(context: RequestContext) -> Origins:
+    return context.__pydantic_private__["_origins"]  # type: ignore[index,no-any-return]
+
+
+def maker_of(context: RequestContext) -> MadeBy:
+    return context.__pydantic_private__["_made_by"]  # type: ignore[index,no-any-return]
 
 
 def locals_of(context: RequestContext) -> RequestLocals:
@@ -234,6 +265,71 @@ def locals_of(context: RequestContext) -> RequestLocals:
 def tenant_of(context: RequestContext) -> str | None:
     tenant = context.metadata.get("tenant")
     return None if tenant is None else str(tenant)
+
+
+def proven_user(context: RequestContext) -> str | None:
+    """The user, unless that is only a label."""
+    if origins_of(context).get("user_id") is Origin.LABEL:
+        return None
+    return context.user_id
+
+
+def proven_session(context: RequestContext) -> str | None:
+    """The session, unless it is only a label, or an anonymous caller named it, as anyone could."""
+    origin = origins_of(context).get("session_id")
+    if origin is Origin.LABEL or (origin is Origin.CALLER and proven_user(context) is None):
+        return None
+    return context.session_id
+
+
+def owner_of(context: RequestContext) -> Owner:
+    return Owner(tenant_of(context), proven_user(context))
+
+
+def _private(context: RequestContext) -> dict[str, Any]:
+    return context.__pydantic_private__  # type: ignore[return-value]
+
+
+def _maker_of_copy(context: RequestContext) -> MadeBy:
+    """A changed copy is the application's own, though one of a message still stands by itself."""
+    if maker_of(context) is MadeBy.MESSAGE:
+        return MadeBy.MESSAGE
+    return MadeBy.APPLICATION
+
+
+def _still_holds(name: str, old: RequestContext, new: RequestContext, update: Mapping[str, Any]) -> bool:
+    """Whether a value keeps its origin in a copy. Passing a claim on unchanged does not prove it."""
+    field, _, key = name.partition(".")
+    if field not in update:
+        return True
+    if field == "tags":
+        return key in new.tags
+    if field == "metadata":
+        return key in new.metadata and new.metadata[key] == old.metadata.get(key)
+    inferred = origins_of(old)[name] in (Origin.INFERRED, Origin.GENERATED)
+    return not inferred and getattr(new, field) == getattr(old, field)
+
+
+# Until its last user has moved.
+class Provenance:
+    AGENT_INFERRED, FRAMEWORK_INFERRED, THREAD_INFERRED, THREAD_GENERATED = 1, 2, 4, 8
+    SESSION_FROM_CALLER, USER_FROM_FOUNDRY, FROM_RUN, INFERRED = 16, 32, 64, 7
+    OF_FIELD: ClassVar = {"agent_id": 1, "framework": 2, "thread_id": 12, "session_id": 16, "user_id": 32}
+
+
+_BITS = (
+    (1, "agent_id", Origin.INFERRED),
+    (2, "framework", Origin.INFERRED),
+    (4, "thread_id", Origin.INFERRED),
+    (12, "thread_id", Origin.GENERATED),
+    (16, "session_id", Origin.CALLER),
+    (32, "user_id", Origin.FOUNDRY),
+)
+
+
+def provenance_of(context: RequestContext) -> int:
+    bits = sum(bit for bit, name, origin in _BITS if origins_of(context).get(name) is origin)
+    return bits | 8 * is_made_up(context.thread_id or "") | 64 * (maker_of(context) is MadeBy.RUN)
 
 
 EMPTY = RequestContext.EMPTY = construct_unvalidated(dict(UNSET))

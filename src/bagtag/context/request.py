@@ -1,63 +1,119 @@
-"""`request()` and `bind()`: saying which request a piece of code belongs to."""
+"""`request()`, `detached()` and `bind()`: saying which request a piece of code belongs to."""
 
 import inspect
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
+
+from opentelemetry import trace
+from opentelemetry.context import Context
 
 from bagtag.compat.functions import wraps_preserving_kind
+from bagtag.compat.otel_context import OTEL, SPAN_KEY
+from bagtag.context.blocks import enter_block
 from bagtag.context.merge import merge
 from bagtag.context.model import (
     UNSET,
     RequestContext,
+    RequestLocals,
     construct_unvalidated,
-    from_keywords,
     locals_of,
-    provenance_of,
+    maker_of,
+    origins_of,
 )
-from bagtag.context.scope import Scope, Snapshot, State, resolve_parent
+from bagtag.context.origins import MadeBy
+from bagtag.context.scope import Scope, Snapshot, active_state, author_of, is_inbound, resolve_parent
+from bagtag.context.state import State
 from bagtag.context.streams import bind_to
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 
-def open_scope(given: RequestContext | None) -> Scope:
-    """A scope, not yet entered, for `given` merged with what surrounds it."""
-    outer, base, adopted = resolve_parent(new_request=True)
-    if given is not None and (remote_parent := locals_of(given).remote_parent):
-        base = remote_parent(base)
-    enclosing = outer.context if outer else from_baggage(adopted) if adopted else None
-    if (
-        given is None
-        or enclosing is not None
-        or not (given.request_id and given.created_at)
-        or provenance_of(given)
-    ):
-        given = merge(given, enclosing)
-    state = State(given, outer)
-    return Scope(state, state.into(base))
+def received(
+    context: RequestContext, remote_parent: Callable[[Context], Context] | None = None
+) -> RequestContext:
+    """`context` as a message gave it: a request for it takes nothing from its surroundings.
+
+    `remote_parent` adds the sender's span and baggage to an OpenTelemetry context.
+    """
+    request_locals = RequestLocals()
+    request_locals.remote_parent = remote_parent
+    return construct_unvalidated(context.__dict__, origins_of(context), request_locals, MadeBy.MESSAGE)
+
+
+def surroundings_of(
+    given: RequestContext | None, *, new_request: bool
+) -> tuple[State | None, RequestContext | None, Context]:
+    """The state, the context and the OpenTelemetry context that a scope for `given` builds on."""
+    if given is not None and maker_of(given) is MadeBy.MESSAGE:
+        return None, None, _otel_for_message(given)
+    outer, base, adopted_id = resolve_parent(new_request=new_request)
+    if outer is not None:
+        return outer, outer.context, base
+    if adopted_id is not None:
+        return None, from_baggage(adopted_id), base
+    return None, None, base
 
 
 def from_baggage(request_id: str) -> RequestContext:
     return construct_unvalidated({**UNSET, "request_id": request_id})
 
 
-class Request:
-    """What `request()` returns: a `with` block, an `async with` block or a decorator."""
+def _otel_for_message(message: RequestContext) -> Context:
+    base = OTEL.get()
+    author = author_of(base)
+    around = active_state() or (author and author.state)
+    if around is not None:
+        # The baggage is that request's. So is the span, which may be the parent if it is nobody else's.
+        span = trace.get_current_span(base)
+        if span.is_recording() and around.context.user_id in (None, message.user_id):
+            base = Context({SPAN_KEY: span})
+        else:
+            base = Context()
+    remote_parent = locals_of(message).remote_parent
+    return base if remote_parent is None else remote_parent(base)
 
-    __slots__ = ("_given", "_scope")
 
-    def __init__(self, given: RequestContext | None) -> None:
-        self._given = given
-        self._scope: Scope | None = None
+def open_scope(given: RequestContext | None) -> Scope:
+    """A scope, not yet entered, for `given` merged with what surrounds it."""
+    outer, enclosing, base = surroundings_of(given, new_request=True)
+    if given is not None and enclosing is None and _is_complete(given):
+        context = given
+    else:
+        context = merge(given, enclosing)
+    state = new_state(context, outer, given)
+    return Scope(state, state.into(base))
 
-    def __enter__(self) -> RequestContext:
+
+def new_state(context: RequestContext, outer: State | None, given: RequestContext | None) -> State:
+    """The state of a block or run that starts here. One that starts afresh is still a caller's."""
+    if outer is not None:
+        return State(context, outer)
+    state = State(context, inbound=is_inbound())
+    if given is not None and maker_of(given) is MadeBy.MESSAGE:
+        state.called_by_service = given.request_id is not None
+    return state
+
+
+def _is_complete(context: RequestContext) -> bool:
+    return bool(context.request_id and context.created_at) and maker_of(context) is MadeBy.APPLICATION
+
+
+class _Block(Generic[T]):
+    """A `with` or `async with` block of the application's."""
+
+    _scope: Scope | None = None
+
+    def _open(self) -> tuple[Scope, T]:
+        raise NotImplementedError
+
+    def __enter__(self) -> T:
         if self._scope is not None:
-            raise RuntimeError("This request() is already open; call bagtag.request() for each block")
-        self._scope = scope = open_scope(self._given)
-        scope.__enter__()
-        return scope.state.context  # type: ignore[union-attr]
+            raise RuntimeError("This block is already open; call bagtag.request() for each block")
+        scope, result = self._open()
+        self._scope = enter_block(scope)
+        return result
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -66,7 +122,7 @@ class Request:
         if scope is not None:
             scope.__exit__(kind, error, traceback)
 
-    async def __aenter__(self) -> RequestContext:
+    async def __aenter__(self) -> T:
         return self.__enter__()
 
     async def __aexit__(
@@ -74,51 +130,112 @@ class Request:
     ) -> None:
         self.__exit__(kind, error, traceback)
 
+
+class Request(_Block[RequestContext]):
+    """What `request()` returns: a `with` block, an `async with` block or a decorator."""
+
+    def __init__(self, given: RequestContext | None, *, dated: bool = False) -> None:
+        self._given = given
+        self._dated = dated
+
+    def _open(self) -> tuple[Scope, RequestContext]:
+        scope = open_scope(self._given)
+        return scope, cast(State, scope.state).context
+
     def __call__(self, function: F) -> F:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with open_scope(self._given_for_one_call()):
+                result = function(*args, **kwargs)
+                # A coroutine or a generator has not started yet, and its request lasts until it is done.
+                return bind_to(Snapshot(keeps_open=True), result)
+
+        return cast(F, wraps_preserving_kind(call, function))
+
+    def _given_for_one_call(self) -> RequestContext | None:
+        """Each call is a request of its own, with its own time and its own store."""
         given = self._given
-        # Each call is a request of its own, made when it is called and not when it was decorated.
-        timeless = given and given.model_copy(update={"created_at": None})
-        return _each_call_in(lambda: open_scope(timeless), function)
+        if given is None:
+            return None
+        fields = given.__dict__ if self._dated else {**given.__dict__, "created_at": None}
+        request_locals = RequestLocals()
+        request_locals.remote_parent = locals_of(given).remote_parent
+        return construct_unvalidated(fields, origins_of(given), request_locals, maker_of(given))
 
 
 def request(context: RequestContext | None = None, **fields: Any) -> Request:
-    """Make a context current: `context` with `fields` laid over it, merged with the enclosing one.
+    """Make a context current, as a `with` block or a decorator. It opens no span.
 
-    It opens no span. An invalid field raises a `ValueError` that names it.
+    Args:
+        context: A context to start from. One from `extract()` takes nothing from the enclosing request;
+            any other is merged with it.
+        **fields: The fields of `RequestContext`, which are laid over `context`.
+
+    Raises:
+        ValueError: A field is invalid. The message names it.
+
+    Example:
+        >>> with bagtag.request(user_id="u-123", tags="beta") as context:
+        ...     assert bagtag.current() is context
     """
     if context is not None and not isinstance(context, RequestContext):
         raise TypeError(
             f"request() takes a RequestContext or keywords, not {type(context).__name__}: "
             "write request(request_id=...), or @request() with the brackets"
         )
-    if context is None or not context:
-        return Request(from_keywords(fields) if fields else None)
-    if fields:
-        extra = RequestContext(**fields)
-        update = {name: value for name in fields if (value := getattr(extra, name))}
-        if extra.tags:
-            update["tags"] = context.tags + extra.tags
-        if extra.metadata:
-            update["metadata"] = context.metadata | extra.metadata
-        context = context.model_copy(update=update)
-    return Request(context)
+    if context is not None and not context and maker_of(context) is not MadeBy.MESSAGE:
+        context = None
+    if not fields:
+        return Request(context)
+    given = RequestContext(**fields)
+    if context is not None:
+        given = _laid_over(context, given, fields)
+    return Request(given, dated="created_at" in fields)
+
+
+def _laid_over(context: RequestContext, extra: RequestContext, names: dict[str, Any]) -> RequestContext:
+    update = {name: getattr(extra, name) for name in names if getattr(extra, name)}
+    if extra.tags:
+        update["tags"] = context.tags + extra.tags
+    if extra.metadata:
+        update["metadata"] = context.metadata | extra.metadata
+    return context.model_copy(update=update)
+
+
+class Detached(_Block[None]):
+    """What `detached()` returns."""
+
+    def _open(self) -> tuple[Scope, None]:
+        return Scope(None, Context()), None
+
+
+def detached() -> Detached:
+    """A `with` block that has no request and no span. Start long-lived workers in one.
+
+    Example:
+        >>> with bagtag.detached():
+        ...     worker = asyncio.create_task(poll_for_ever())
+    """
+    return Detached()
 
 
 def bind(target: T) -> T:
-    """Tie a function, coroutine or generator to the current request, wherever and whenever it runs."""
+    """Tie work to the current request, wherever and whenever it runs.
+
+    Args:
+        target: A function, a coroutine or a generator of either kind.
+
+    Example:
+        >>> threading.Thread(target=bagtag.bind(send_receipt)).start()
+    """
     snapshot = Snapshot()
     if inspect.isgenerator(target) or inspect.isasyncgen(target) or inspect.iscoroutine(target):
         return cast(T, bind_to(snapshot, target))
-    if callable(target):
-        return _each_call_in(snapshot.scope, target)
-    raise TypeError(f"bind() takes a function, a coroutine or a generator, not {type(target).__name__}")
+    if not callable(target):
+        raise TypeError(f"bind() takes a function, a coroutine or a generator, not {type(target).__name__}")
 
-
-def _each_call_in(new_scope: Callable[[], Scope], function: F) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
-        with new_scope():
-            result = function(*args, **kwargs)
-            snapshot = Snapshot()
+        with snapshot.scope():
+            result = target(*args, **kwargs)
         return bind_to(snapshot, result)
 
-    return cast(F, wraps_preserving_kind(call, function))
+    return cast(T, wraps_preserving_kind(call, target))

@@ -1,194 +1,377 @@
 """Which request is current, and for how long.
 
 The scope has a context variable of its own, because other instrumentors replace the whole
-OpenTelemetry context when they read a header. Every scope sets both.
+OpenTelemetry context when they read a header. `switch` sets the two, and nothing else sets the first.
 """
 
 from __future__ import annotations
 
 from contextvars import ContextVar, Token
-from types import TracebackType
-from typing import Any
+from enum import Enum
+from types import FrameType, TracebackType
 
 from opentelemetry import baggage, trace
-from opentelemetry import context as otel
-from opentelemetry.context import Context
+from opentelemetry.context import Context, create_key
 
-from bagtag import names, runtime
+from bagtag import names
+from bagtag.compat import cpython
+from bagtag.compat.otel_context import BAGGAGE_KEY as BAGGAGE_KEY
+from bagtag.compat.otel_context import OTEL as OTEL
+from bagtag.compat.otel_context import SPAN_KEY as SPAN_KEY
+from bagtag.compat.otel_context import SwitchingContext, fixed, overwrite, put
 from bagtag.context.model import EMPTY, RequestContext
+from bagtag.context.state import State as State
 from bagtag.context.values import usable_id
 
-
-def _find_otel_variable() -> ContextVar[Context]:
-    token = otel.attach(otel.get_current())
-    otel.detach(token)
-    return token.var
-
-
 SCOPE: ContextVar[Scope | None] = ContextVar("bagtag.scope", default=None)
-OTEL = _find_otel_variable()
-(BAGGAGE_KEY,) = baggage.clear(Context())
-(SPAN_KEY,) = trace.set_span_in_context(trace.INVALID_SPAN, Context())
-_AUTHOR_KEY = otel.create_key("bagtag.scope")
+_AUTHOR_KEY = create_key("bagtag.scope")
+"""In an OpenTelemetry context: the scope that it was made in."""
+
+STREAMS_MODULE = "bagtag.context.streams"
+"""What its frames call runs in a stream's own request, whoever is reading."""
+
+generator_scopes: dict[FrameType, GeneratorScope] = {}
+"""The innermost open `with request()` block of each generator that has one, by the generator's frame."""
+
+Tokens = tuple["Token[Scope | None]", "Token[Context]"]
 
 
-class State:
-    """What is known about the request that a scope stands for. Streams and jobs share it with that scope."""
+def switch(scope: Scope | None, otel: Context) -> Tokens:
+    """Make `scope` and `otel` current, until `restore` or the next `switch`."""
+    if generator_scopes and scope is not None:
+        scope.within = generator_scopes.get(cpython.innermost(generator_scopes, STREAMS_MODULE))
+    return SCOPE.set(scope), OTEL.set(otel)
 
-    __slots__ = (
-        "baggage",
-        "baggage_header",
-        "carriers",
-        "context",
-        "inbound",
-        "latest",
-        "root",
-        "run",
-        "stamp",
-    )
 
-    def __init__(self, context: RequestContext, outer: State | None = None, *, inbound: bool = False) -> None:
-        self.context = context
-        self.baggage: dict[str, object] = {}
-        self.stamp: dict[str, Any] | None = None
-        """The context as span attributes, once a span has needed them."""
-        self.baggage_header: Any = None
-        """The context as baggage, once a call has needed it."""
-        self.inbound: bool = inbound or (outer is not None and outer.inbound)
-        """Whether a caller outside the process began this request."""
-        self.root: State | None = outer and (outer.root or outer)
-        """The outermost state, if that is not this one."""
-        self.run: Any = outer and outer.run
-        """The innermost run."""
-        self.carriers: tuple[tuple[object, Any], ...] = outer.carriers if outer else ()
-        """Each enclosing run that has a carrier, as `(carrier, run)`, innermost first."""
-        same_request = outer is not None and outer.context.request_id == context.request_id
-        self.latest: list[Any] = outer.latest if outer and same_request else [None]
-        """One cell for the whole request, which holds the trace of its latest run."""
+def restore(tokens: Tokens) -> bool:
+    """Undo a `switch`. Returns false, and does nothing, in any task or thread but the one that switched."""
+    try:
+        SCOPE.reset(tokens[0])
+    except ValueError:
+        return False
+    OTEL.reset(tokens[1])
+    return True
 
-    def update(self, context: RequestContext) -> None:
-        """Replace the context, in every task and thread that is working on this request."""
-        if self.run is not None and self.run.context is self.context:
-            self.run.context = context
-        self.context = context
-        self.stamp = self.baggage_header = None
-        self._write_baggage()
 
-    def into(self, base: Context) -> Context:
-        """`base` with this request in its baggage."""
-        self.baggage.update(base.get(BAGGAGE_KEY) or ())  # type: ignore[call-overload]
-        self._write_baggage()
-        return Context({**base, BAGGAGE_KEY: self.baggage})
+class Life(Enum):
+    OPEN = "open"
+    ENDED = "ended"
+    """Tasks that began in the scope still work for its request, but a new request inherits nothing."""
+    REVOKED = "revoked"
+    """It applies nowhere. Whoever still holds it is in the scope around it."""
 
-    def _write_baggage(self) -> None:
-        members = self.baggage
-        if len(members) > (names.REQUEST_ID in members):
-            for name in [*filter(names.is_context_name, members)]:
-                del members[name]
-        members[names.REQUEST_ID] = self.context.request_id
-        if (shared_baggage := runtime.current.shared_baggage) is not None:
-            members.update(shared_baggage(self.context))
+
+_OPEN, _ENDED, _REVOKED = Life
 
 
 class Scope:
-    """One stretch of code in which a request, or none, is current. Use it once, as a `with` block.
+    """One stretch of code in which a request, or none, is current.
 
-    It takes ownership of `otel_context`.
+    Use it once as a `with` block, or any number of times through `Visit` and then call `end`.
+
+    Args:
+        state: The request, or `None` for no request.
+        otel: The OpenTelemetry context that goes with it. The scope owns it, and changes it in place.
+        borrowed: Whether the request ends without waiting for this scope, as it does for a job.
+        inbound: For a scope with no request, whether its work began with a caller outside the process.
+        streaming_framework: The framework whose stream this lies in, if what runs here only feeds it.
     """
 
-    __slots__ = (
-        "_outer_otel",
-        "_token",
-        "ended",
-        "otel",
-        "outer",
-        "revoked",
-        "run",
-        "state",
-        "streaming_framework",
-    )
+    outer: Scope | None = None
+    within: GeneratorScope | None = None
+    """The generator's block that was running when this scope was made current."""
+    life = _OPEN
+    _tokens: Tokens | None = None
+    _outer_otel: Context | None = None
 
     def __init__(
         self,
         state: State | None,
-        otel_context: Context,
+        otel: Context,
         *,
-        ended: bool = False,
+        borrowed: bool = False,
+        inbound: bool = False,
         streaming_framework: str | None = None,
     ) -> None:
         self.state = state
-        self.run: Any = state and state.run
-        self.otel = otel_context
-        self.outer: Scope | None = None
-        self.ended = ended
-        """Tasks that began in the scope still see it, but a new request inherits nothing from it."""
-        self.revoked = False
-        """It was left from somewhere other than where it was entered, and applies nowhere."""
+        self.otel = otel
+        self.inbound = inbound
         self.streaming_framework = streaming_framework
-        """The framework whose stream this scope lies within, if what runs here only feeds that stream."""
+        self._holds_state = not borrowed
+        if state is not None and not borrowed:
+            state.open_scopes += 1
+        put(otel, _AUTHOR_KEY, self)
+
+    @property
+    def ended(self) -> bool:
+        return self.life is not _OPEN
+
+    @ended.setter
+    def ended(self, value: bool) -> None:  # Until its last user has moved.
+        self.end()
+
+    @property
+    def revoked(self) -> bool:
+        return self.life is _REVOKED
+
+    @revoked.setter
+    def revoked(self, value: bool) -> None:  # Until its last user has moved.
+        self.revoke()
+
+    @property
+    def run(self) -> object:  # Until its last user has moved.
+        return self.state and self.state.run
 
     def __enter__(self) -> None:
         self.outer = SCOPE.get()
         self._outer_otel = OTEL.get()
-        self._token: Token[Scope | None] = SCOPE.set(self)
-        dict.__setitem__(self.otel, _AUTHOR_KEY, self)
-        OTEL.set(self.otel)
+        self._tokens = switch(self, self.otel)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self.ended = True
-        top = SCOPE.get()
-        if kind is not GeneratorExit and (top is self or self._is_under(top)):
-            try:
-                SCOPE.reset(self._token)
-            except ValueError:
-                pass
-            else:
-                OTEL.set(self._outer_otel)
-                self.close()
-                return
-        # A generator was suspended in this scope, so whoever read it still holds both values, possibly
-        # in a task that cannot be reached from here. They are changed in place instead.
-        self.revoked = True
-        dict.clear(self.otel)
-        dict.update(self.otel, self._outer_otel)
-        if top is self:
-            SCOPE.set(self.outer)
+        if self._tokens is None and not self.revoked:
+            self.end()  # It is only ever visited.
+            return
+        # A generator can be closed by anyone at any time, so what was around it then may be long over.
+        left_in_order = kind is not GeneratorExit and self._is_current_or_around()
+        if left_in_order and self._tokens is not None and restore(self._tokens):
+            self.close()
+        else:
+            self.revoke()
+
+    @property
+    def is_entered(self) -> bool:
+        return self._tokens is not None
+
+    def leave(self) -> None:
+        """Undo `__enter__` without ending the scope."""
+        if self._tokens is not None:
+            restore(self._tokens)
+        self.outer = self._tokens = self._outer_otel = None
+
+    def end(self) -> None:
+        """Note that the scope's work is over. It stays current wherever it is."""
+        if self.life is _OPEN:
+            self.life = _ENDED
+        if self._holds_state:
+            self._holds_state = False
+            self._release(self.state)
 
     def close(self) -> None:
-        """End the scope without restoring anything, and let go of what surrounded it."""
-        self.ended = True
-        self.outer = None
-        del self._token, self._outer_otel, self.otel
+        """End the scope, and let go of what surrounded it, which its tasks would otherwise keep alive."""
+        self.end()
+        self.outer = self.within = self._tokens = self._outer_otel = None
+        self.otel = Context()
 
-    def _is_under(self, top: Scope | None) -> bool:
-        while top is not None and top is not self:
-            top = top.outer
-        return top is self
+    def revoke(self) -> None:
+        """End the scope everywhere, including in tasks that cannot be reached from here."""
+        self.end()
+        self.life = _REVOKED
+        self.outer = _unrevoked(self.outer)
+        overwrite(self.otel, self._outer_otel or Context())
+        if SCOPE.get() is self:
+            SCOPE.set(self.outer)
+        self.within = self._tokens = None
+
+    def move_to(self, state: State) -> None:
+        """Stand for another request from now on, in every task that holds this scope."""
+        if self._holds_state:
+            state.open_scopes += 1
+            self._release(self.state)
+        self.state = state
+
+    def _is_current_or_around(self) -> bool:
+        scope = SCOPE.get()
+        while scope is not None and scope is not self:
+            scope = scope.outer
+        return scope is self
+
+    @staticmethod
+    def _release(state: State | None) -> None:
+        if state is not None:
+            state.open_scopes -= 1
+            if not state.open_scopes:
+                state.outer = None
 
 
-NOWHERE = Scope(None, Context())
+class GeneratorScope(Scope):
+    """Stands for a scope that a generator holds open across a `yield`.
+
+    A generator has no context variables of its own, so its reader is left holding whatever it sets.
+    This is what it sets: it means `inner` while the generator is at work, and else what surrounds it.
+    """
+
+    def __init__(self, inner: Scope, frame: FrameType) -> None:
+        super().__init__(None, Context())
+        self.inner = inner
+        self._frame: FrameType | None = frame
+        self._shadowed = generator_scopes.get(frame)
+        # The outermost frame tells the first reader's task or thread from those that the generator starts.
+        self._reader = id(cpython.innermost((), STREAMS_MODULE))
+
+    def __enter__(self) -> None:
+        running = generator_scopes.get(cpython.innermost(generator_scopes, STREAMS_MODULE))
+        outer = _unrevoked(SCOPE.get())
+        while type(outer) is GeneratorScope and outer is not running:
+            outer = _unrevoked(outer.outer)
+        self.outer = outer
+        self._outer_otel = fixed(OTEL.get())
+        if self._frame is not None:
+            generator_scopes[self._frame] = self
+        self.otel = SwitchingContext(self._choose_otel)
+        switch(self, self.otel)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        frame, self._frame = self._frame, None
+        if frame is not None:
+            generator_scopes.pop(frame, None)
+            if self._shadowed is not None and not self._shadowed.ended:
+                generator_scopes[frame] = self._shadowed
+        if OTEL.get() is self.otel:
+            OTEL.set(self._choose_otel())
+        self.otel = Context()
+        self.inner.close()
+        self.revoke()
+
+    def is_at_work_for(self, frame: FrameType) -> bool:
+        """Whether the code whose outermost frame is `frame` may have been started by the generator."""
+        return self._frame is not None and id(frame) != self._reader and cpython.is_working(self._frame)
+
+    def _choose_otel(self) -> Context:
+        if self._frame is not None:
+            frame = cpython.innermost((self._frame,), STREAMS_MODULE)
+            if frame is self._frame or self.is_at_work_for(frame):
+                return self.inner.otel
+        return self._outer_otel or Context()
+
+
+class Visit:
+    """A `with` block that makes a scope current without ending it. It can be used again and again.
+
+    Each visit goes on where the last one stopped, with any span that was left current. `Visit(None)`
+    has no request and no span.
+    """
+
+    __slots__ = ("_otel", "_scope", "_tokens")
+
+    def __init__(self, scope: Scope | None, otel: Context | None = None) -> None:
+        if otel is None:
+            otel = Context() if scope is None else scope.otel
+        self._scope = scope
+        self._otel = otel
+
+    def __enter__(self) -> None:
+        self._tokens = switch(self._scope, self._otel)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        inside = SCOPE.get(), OTEL.get()
+        # This fails when the garbage collector closes a coroutine, in the midst of some other request.
+        if restore(self._tokens):
+            self._scope, self._otel = inside
+
+
+NOWHERE = Scope(None, Context())  # Until its last user has moved.
 
 
 def active() -> Scope | None:
+    """The scope that applies here."""
     scope = SCOPE.get()
-    while scope is not None and scope.revoked:
+    if generator_scopes:
+        return _active_among_generators(scope)
+    while scope is not None and scope.life is _REVOKED:
         scope = scope.outer
     return scope
 
 
+def _unrevoked(scope: Scope | None) -> Scope | None:
+    while scope is not None and scope.life is _REVOKED:
+        scope = scope.outer
+    return scope
+
+
+def _active_among_generators(scope: Scope | None) -> Scope | None:
+    """The stack says which generator is running, since it may be resumed in any task or thread."""
+    frame = cpython.innermost(generator_scopes, STREAMS_MODULE)
+    running = generator_scopes.get(frame)
+    scope = _unrevoked(scope)
+    while type(scope) is GeneratorScope:
+        if running is None and scope.is_at_work_for(frame):
+            return scope.inner
+        if scope is running:
+            break
+        scope = _unrevoked(scope.outer)
+    if running is not None and (scope is None or scope is running or scope.within is not running):
+        return running.inner
+    return scope
+
+
 def active_state() -> State | None:
-    scope = SCOPE.get()
-    if scope is not None and scope.revoked:
-        scope = active()
+    """The request that applies here."""
+    scope = active()
     return None if scope is None else scope.state
 
 
 def current() -> RequestContext:
-    """The context of the current request, or `RequestContext.EMPTY` outside one."""
+    """The context of the current request, or `RequestContext.EMPTY` outside one.
+
+    Example:
+        >>> with bagtag.request(user_id="u-123"):
+        ...     assert bagtag.current().user_id == "u-123"
+    """
     state = active_state()
     return EMPTY if state is None else state.context
+
+
+def open_states() -> list[State]:
+    """The states of the scopes that are open here, innermost first."""
+    states: list[State] = []
+    scope = active()
+    while scope is not None:
+        if scope.state is not None and not scope.revoked:
+            states.append(scope.state)
+        scope = scope.outer
+    if states and states[-1].outer is not None:
+        # A stream, a job or a generator's block was not entered where its request was.
+        state: State | None = states[-1].outer
+        while state is not None:
+            states.append(state)
+            state = state.outer
+    return states
+
+
+def is_inbound() -> bool:
+    """Whether a caller outside the process is asking, as opposed to a worker or a script."""
+    scope = active()
+    if scope is not None and (scope.inbound or (scope.state is not None and scope.state.inbound)):
+        return True
+    return getattr(trace.get_current_span(), "kind", None) is trace.SpanKind.SERVER
+
+
+def author_of(context: Context) -> Scope | None:
+    """The scope in which an OpenTelemetry context was made."""
+    return context.get(_AUTHOR_KEY)  # type: ignore[return-value]
+
+
+def saved_in(context: Context) -> Scope | None:
+    """The scope of the request that `context` was saved in, if that should replace the current one."""
+    author = author_of(context)
+    if author is None or author.state is None or author.revoked or author is author_of(OTEL.get()):
+        return None
+    state = active_state()
+    if state is not None and state.refines(author.state):
+        return None
+    return author
+
+
+def state_for(parent_context: Context | None) -> State | None:
+    """The request of a span that is started with `parent_context`."""
+    author = None if parent_context is None else saved_in(parent_context)
+    return active_state() if author is None else author.state
 
 
 def resolve_parent(*, new_request: bool) -> tuple[State | None, Context, str | None]:
@@ -204,30 +387,43 @@ def resolve_parent(*, new_request: bool) -> tuple[State | None, Context, str | N
         span = trace.get_current_span(base)
         if not span.is_recording() and not span.get_span_context().is_remote:
             base = Context()
-    author: Any = base.get(_AUTHOR_KEY)
-    if not base or (author is not None and author.state is not None and author.ended):
+    author = author_of(base)
+    if not base or (author is not None and author.state is not None):
         return None, base, None
     return None, base, usable_id(baggage.get_baggage(names.REQUEST_ID, base))
 
 
 class Snapshot:
-    """The current request and span, kept in order to be current again somewhere else."""
+    """The current request and span, kept in order to be current again somewhere else.
 
-    __slots__ = ("_ended", "_otel", "_streaming_framework", "state")
+    With `keeps_open`, the work that it is kept for is the request's own, which does not end before it.
+    """
 
-    def __init__(self, streaming_framework: str | None = None) -> None:
-        self._streaming_framework = streaming_framework
+    __slots__ = ("_ended", "_inbound", "_keeps_open", "_otel", "_streaming_framework", "state")
+
+    def __init__(self, streaming_framework: str | None = None, *, keeps_open: bool = False) -> None:
+        self._keeps_open = keeps_open
         scope = active()
         self.state = None if scope is None else scope.state
         self._ended = scope is not None and scope.ended
+        self._inbound = scope is not None and scope.inbound
         self._otel = Context(OTEL.get())
+        self._streaming_framework = streaming_framework
 
     def scope(self) -> Scope:
-        return Scope(
-            self.state, Context(self._otel), ended=self._ended, streaming_framework=self._streaming_framework
+        """A new scope, not yet entered, for that request and span."""
+        scope = Scope(
+            self.state,
+            Context(self._otel),
+            borrowed=not self._keeps_open,
+            inbound=self._inbound,
+            streaming_framework=self._streaming_framework,
         )
+        if self._ended:
+            scope.end()
+        return scope
 
 
 def detached() -> Scope:
-    """A `with` block that has no request and no span. Start long-lived workers in one."""
+    """A scope with no request and no span."""
     return Scope(None, Context())

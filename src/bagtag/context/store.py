@@ -1,16 +1,19 @@
-"""Scratch space that the agents of one user's session share."""
+"""Scratch space that the agents of one user's session, or of one request, share."""
+
+from __future__ import annotations
 
 import sys
-import threading
 from collections import deque
+from collections.abc import Hashable
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any, TypeVar, overload
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple, Self, TypeVar, overload
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from cachetools import TTLCache
 from pydantic import TypeAdapter
 
-from bagtag.context.model import Provenance, RequestContext, locals_of, provenance_of, tenant_of
+from bagtag.compat.forks import new_lock
 
 T = TypeVar("T")
 
@@ -19,25 +22,35 @@ MAX_TOTAL_BYTES = 128 * 2**20
 MAX_SESSIONS = 2048
 IDLE_SECONDS = 3600
 
+_lock = new_lock()
+
 
 class Store:
-    """Values by key, in memory and never exported. Safe to use from any thread."""
+    """Values by key, in memory and never exported. Safe to use from any thread.
 
-    def __init__(self, session: object = None) -> None:
-        self._session = session
+    Example:
+        >>> with bagtag.request(user_id="u-1", session_id="s-1") as context:
+        ...     context.store.set("scores", [1, 2])
+    """
+
+    def __init__(self, cache: StoreCache, key: Hashable) -> None:
+        self._cache = ref(cache)
         self._items: dict[str, tuple[Any, int]] = {}
-        self._bytes = 0
+        self.key = key
+        self.size = 0
+        """Roughly the bytes that the values held when they were set."""
 
     def set(self, key: str, value: Any) -> None:
         """Keep `value` itself, not a copy. Past the size limit, raises `ValueError` and changes nothing."""
         size = _size_of((key, value))
         with _lock:
-            total = self._bytes + size - self._items.get(key, (None, 0))[1]
+            total = self.size + size - self._items.get(key, (None, 0))[1]
             if total > MAX_STORE_BYTES:
                 raise ValueError(
                     f"Cannot store {key!r}: a store holds at most {MAX_STORE_BYTES // 2**20} MiB"
                 )
-            self._items[key], self._bytes = (value, size), total
+            self._items[key] = (value, size)
+            self.size = total
             self._touch()
 
     @overload
@@ -51,50 +64,153 @@ class Store:
             self._touch()
         if item is None:
             return None
-        return item[0] if type is None else _adapter(type).validate_python(item[0])
+        if type is None:
+            return item[0]
+        return _adapter(type).validate_python(item[0])
 
     def contains(self, key: str) -> bool:
+        """Whether `key` has a value, even if that is `None`."""
         return key in self._items
 
     __contains__ = contains
 
     def remove(self, key: str) -> None:
+        """Forget `key`, if it is there."""
         with _lock:
-            self._bytes -= self._items.pop(key, (None, 0))[1]
+            self.size -= self._items.pop(key, (None, 0))[1]
             self._touch()
 
     def clear(self) -> None:
+        """Forget every key."""
         with _lock:
             self._items.clear()
-            self._bytes = 0
+            self.size = 0
             self._touch()
 
+    def copy_from(self, other: Store) -> None:
+        """Set what `other` holds, as far as it fits."""
+        with _lock:
+            for key, (value, _) in list(other._items.items()):
+                with suppress(ValueError):
+                    self.set(key, value)
+
     def _touch(self) -> None:
-        if self._items and self._session is not None:
-            _recent[self._session] = self
+        cache = self._cache()
+        if cache is not None:
+            cache.note_use(self)
+
+
+class StoreCache:
+    """Stores by key, within the limits. One that is dropped lives on while somebody still holds it."""
+
+    def __init__(self) -> None:
+        self.alive: WeakValueDictionary[Hashable, Store] = WeakValueDictionary()
+        self.recent: TTLCache[Hashable, Store] = TTLCache(MAX_TOTAL_BYTES, IDLE_SECONDS, getsizeof=_weight)
+
+    def get(self, key: Hashable) -> Store:
+        store = self.alive.get(key)
+        if store is None:
+            store = self.alive[key] = Store(self, key)
+        return store
+
+    def note_use(self, store: Store) -> None:
+        if store.size:
+            self.recent[store.key] = store
         else:
-            _recent.pop(self._session, None)
+            self.recent.pop(store.key, None)
+
+    def rename(self, store: Store, key: Hashable) -> None:
+        self.recent.pop(store.key, None)
+        del self.alive[store.key]
+        store.key = key
+        self.alive[key] = store
+        self.note_use(store)
 
 
-_lock = threading.RLock()
-# `_recent` keeps stores alive between requests. One that it drops lives on while a request is using it.
-_sessions: WeakValueDictionary[object, Store] = WeakValueDictionary()
-_recent: TTLCache[object, Store] = TTLCache(
-    MAX_TOTAL_BYTES, IDLE_SECONDS, getsizeof=lambda store: max(store._bytes, MAX_TOTAL_BYTES // MAX_SESSIONS)
-)
+def _weight(store: Store) -> int:
+    # A small store counts as a fixed share of the bytes, so that one limit serves for their number too.
+    return max(store.size, MAX_TOTAL_BYTES // MAX_SESSIONS)
 
 
-def store_of(context: RequestContext) -> Store:
-    if not context:
-        raise LookupError("There is no store outside a request; use it in a run or in bagtag.request()")
-    anyone_could_ask = context.user_id is None and provenance_of(context) & Provenance.SESSION_FROM_CALLER
-    shared = context.session_id is not None and not anyone_could_ask
-    session = (tenant_of(context), context.user_id, context.session_id) if shared else None
-    held = locals_of(context).stores
-    with _lock:
-        if session not in held:
-            held[session] = _sessions.setdefault(session, Store(session)) if shared else Store()
-        return held[session]
+sessions = StoreCache()
+"""Contexts work without `setup()`, so these belong to the process."""
+
+
+class Owner(NamedTuple):
+    """Whose a store is."""
+
+    tenant: str | None
+    user: str | None
+
+    def adds_to(self, earlier: Owner) -> bool:
+        """Whether this says more than `earlier` does, and contradicts none of it."""
+        return self != earlier and earlier.tenant in (None, self.tenant) and earlier.user in (None, self.user)
+
+
+NOBODY = Owner(None, None)
+
+
+class RequestStores:
+    """The stores of one request, which may serve several users. A pickle of it is empty."""
+
+    owner = NOBODY
+    """The first tenant and user that the request turned out to be for."""
+    _private: StoreCache | None = None
+    _first: Store
+    _held: WeakKeyDictionary[object, Store]
+
+    def get(self, holder: object, owner: Owner, session: str | None) -> Store:
+        """The store for that owner and session. It is not dropped while `holder` is alive."""
+        with _lock:
+            is_first = self._private is None
+            if self._private is None:
+                self._private = StoreCache()
+                self._held = WeakKeyDictionary()
+            store = self._private.get(owner) if session is None else sessions.get((owner, session))
+            if is_first:
+                self._first = store
+            self._held[holder] = store
+            return store
+
+    def lend_to(self, owner: Owner) -> None:
+        """A block or run within the request is for `owner`. The first such starts from what is stored."""
+        if owner.adds_to(self.owner):
+            with _lock:
+                stored = self._pass_to(owner)
+                if stored is not None and self._private is not None:
+                    self._private.get(owner).copy_from(stored)
+
+    def hand_to(self, owner: Owner, session: str | None) -> None:
+        """The request itself has turned out to be `owner`'s. The first such takes over its store."""
+        if not owner.adds_to(self.owner):
+            return
+        with _lock:
+            stored = self._pass_to(owner)
+            if stored is None or self._private is None:
+                return
+            if session is not None:
+                sessions.get((owner, session)).copy_from(stored)
+                return
+            # Code that holds the store goes on using it. A context from before keeps a copy.
+            earlier = stored.key
+            self._private.rename(stored, owner)
+            self._private.get(earlier).copy_from(stored)
+
+    def _pass_to(self, owner: Owner) -> Store | None:
+        """Note the new owner, and return the store of the one before, if this is the first to follow it."""
+        earlier = self.owner
+        if not owner.adds_to(earlier):
+            return None
+        self.owner = owner
+        if self._private is None:
+            return None
+        return self._private.alive.get(earlier)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RequestStores, ()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
 
 @lru_cache(maxsize=256)
@@ -104,7 +220,9 @@ def _adapter(type: Any) -> TypeAdapter[Any]:
 
 def _size_of(value: object) -> int:
     """Roughly the memory that `value` holds through containers, dataclasses and pydantic models."""
-    size, seen, pending = 0, set(), [value]
+    size = 0
+    seen = set()
+    pending = [value]
     while pending and size <= MAX_STORE_BYTES:
         item = pending.pop()
         if id(item) in seen:

@@ -10,10 +10,11 @@ import types
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import suppress
 from contextvars import Context, ContextVar, Token, copy_context
-from gc import get_referents
 from typing import Any, TypeVar
 
-from bagtag.context.scope import OTEL, SCOPE, Snapshot
+from bagtag.compat.cpython import versions_of
+from bagtag.compat.otel_context import OTEL
+from bagtag.context.scope import SCOPE, Snapshot
 
 T = TypeVar("T")
 OnChunk = Callable[[Any], Any]
@@ -45,17 +46,15 @@ class Source:
 class IsolatedContext:
     """A stream's own `Context`, kept in step with its reader's.
 
-    A context keeps its values in one immutable map, which `get_referents` finds, so the map's identity
-    tells whether any has changed. `==` would compare the application's objects, and take a new list for
-    the old one. The loops that run for each chunk test that themselves, to save calling `sync`.
+    `run` and `wait` do one piece of the stream's work in it. Call `sync` whenever the work passes
+    between the stream and its reader, and `leave` at the end.
     """
 
-    __slots__ = ("_given", "_reader", "_scope", "_seen", "_taken", "inner", "inner_map", "reader_map", "run")
+    __slots__ = ("_given", "_reader", "_scope", "_seen", "_taken", "inner", "inner_map", "reader_map")
 
     def __init__(self, snapshot: Snapshot) -> None:
         # It starts empty because a variable can only be unset with the token that first set it.
         self.inner = Context()
-        self.run = self.inner.run
         self._scope = snapshot.scope()
         self._given: _Tokens = {}
         self._taken: _Tokens = {}
@@ -64,19 +63,25 @@ class IsolatedContext:
         self.run(self._scope.__enter__)
         self._remember()
 
+    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        return self.inner.run(function, *args, **kwargs)
+
     def _remember(self) -> None:
         self._reader, self._seen = copy_context(), self.inner.copy()
-        self.reader_map, self.inner_map = get_referents(self._reader, self._seen)
+        self.reader_map = versions_of(self._reader)[0]
+        self.inner_map = versions_of(self._seen)[0]
 
     def sync(self) -> None:
+        """Pass on what the reader, or else the stream, has set since the last call."""
         reader = copy_context()
-        if get_referents(reader)[0] is not self.reader_map:
-            self.run(_carry, reader, self._reader, self._given)
-        elif get_referents(self.inner)[0] is not self.inner_map:
+        stream_changed = versions_of(self.inner)[0] is not self.inner_map
+        reader_changed = versions_of(reader)[0] is not self.reader_map
+        if stream_changed:
             _carry(self.inner, self._seen, self._taken)
-        else:
-            return
-        self._remember()
+        if reader_changed:
+            self.run(_carry, reader, self._reader, self._given)
+        if stream_changed or reader_changed:
+            self._remember()
 
     def leave(self, source: Source | None = None, error: BaseException | None = None) -> None:
         if source is not None:
@@ -85,7 +90,7 @@ class IsolatedContext:
         self.sync()
 
     async def wait(self, awaitable: Any) -> Any:
-        """Await a coroutine, or one step of an async generator, inside the room."""
+        """Await a coroutine, or one step of an async generator, in the stream's context."""
         try:
             return await self.go_on(awaitable, self.run(awaitable.send, None))
         except StopIteration as done:
@@ -101,7 +106,7 @@ class IsolatedContext:
             except BaseException as thrown:
                 resume, value = awaitable.throw, thrown
             try:
-                waiting_for = self.run(resume, value)
+                waiting_for = self.inner.run(resume, value)
             except StopIteration as done:
                 return done.value
             finally:
@@ -127,7 +132,7 @@ def _carry(now: Context, before: Context, tokens: _Tokens) -> None:
 
 def isolate(source: Source, snapshot: Snapshot) -> Generator[Any, Any, Any]:
     isolated = IsolatedContext(snapshot)
-    run, inner = isolated.run, isolated.inner
+    run, inner = isolated.inner.run, isolated.inner
     value = None
     try:
         run(source.prepare)
@@ -142,7 +147,7 @@ def isolate(source: Source, snapshot: Snapshot) -> Generator[Any, Any, Any]:
                 break
             if on_chunk is not None:
                 on_chunk = on_chunk(chunk) or on_chunk
-            if get_referents(inner)[0] is not isolated.inner_map:
+            if versions_of(inner)[0] is not isolated.inner_map:
                 isolated.sync()
             try:
                 value = yield chunk
@@ -154,7 +159,7 @@ def isolate(source: Source, snapshot: Snapshot) -> Generator[Any, Any, Any]:
                 resume, value = stream.throw, thrown
             else:
                 resume = stream.send
-            if get_referents(copy_context())[0] is not isolated.reader_map:
+            if versions_of(copy_context())[0] is not isolated.reader_map:
                 isolated.sync()
     except BaseException as error:
         isolated.leave(source, error)
@@ -167,7 +172,7 @@ def isolate(source: Source, snapshot: Snapshot) -> Generator[Any, Any, Any]:
 
 async def aisolate(source: Source, snapshot: Snapshot) -> AsyncGenerator[Any, Any]:
     isolated = IsolatedContext(snapshot)
-    run, inner = isolated.run, isolated.inner
+    run, inner = isolated.inner.run, isolated.inner
     try:
         if (preparing := run(source.prepare)) is not None:
             await isolated.wait(preparing)
@@ -183,7 +188,7 @@ async def aisolate(source: Source, snapshot: Snapshot) -> AsyncGenerator[Any, An
                 break
             if on_chunk is not None:
                 on_chunk = on_chunk(chunk) or on_chunk
-            if get_referents(inner)[0] is not isolated.inner_map:
+            if versions_of(inner)[0] is not isolated.inner_map:
                 isolated.sync()
             try:
                 step = stream.asend((yield chunk))
@@ -193,7 +198,7 @@ async def aisolate(source: Source, snapshot: Snapshot) -> AsyncGenerator[Any, An
                 raise
             except BaseException as thrown:
                 step = stream.athrow(thrown)
-            if get_referents(copy_context())[0] is not isolated.reader_map:
+            if versions_of(copy_context())[0] is not isolated.reader_map:
                 isolated.sync()
     except BaseException as error:
         isolated.leave(source, error)

@@ -1,6 +1,6 @@
 """Turns field values, as people pass them, into the one form that a context holds."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Any, NoReturn
 from uuid import UUID
@@ -12,18 +12,29 @@ MAX_TAGS = 100
 MAX_METADATA_BYTES = 64 * 1024
 
 
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError("metadata is read-only; add to it with bagtag.request(metadata={...})")
+
+
 class Metadata(dict[str, Any]):
     """A read-only dict: many requests may share one context's metadata."""
 
     __slots__ = ()
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("metadata is read-only; add to it with bagtag.request(metadata={...})")
-
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Metadata, (dict(self),)
+
+
+class MetadataList(list[Any]):
+    """A read-only list within metadata."""
+
+    __slots__ = ()
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MetadataList, (list(self),)
 
 
 NO_METADATA = Metadata()
@@ -72,7 +83,15 @@ def clean_metadata(value: object, *, limited: bool = True) -> Metadata:
     encoded = to_json(dict(value), inf_nan_mode="strings")
     if limited and len(encoded) > MAX_METADATA_BYTES:
         raise ValueError(f"is {len(encoded)} bytes as JSON; the limit is {MAX_METADATA_BYTES}")
-    return Metadata(from_json(encoded))
+    return Metadata({key: _read_only(item) for key, item in from_json(encoded).items()})
+
+
+def _read_only(value: Any) -> Any:
+    if type(value) is dict:
+        return Metadata({key: _read_only(item) for key, item in value.items()})
+    if type(value) is list:
+        return MetadataList(map(_read_only, value))
+    return value
 
 
 ID_FIELDS = (
@@ -85,8 +104,3 @@ ID_FIELDS = (
     "parent_id",
     "call_id",
 )
-CLEANERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(ID_FIELDS, clean_id),
-    "tags": clean_tags,
-    "metadata": clean_metadata,
-}

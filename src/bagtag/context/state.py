@@ -1,0 +1,130 @@
+"""What is known about a request while work for it is under way."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+from opentelemetry.context import Context
+
+from bagtag import names, runtime
+from bagtag.compat.otel_context import BAGGAGE_KEY, with_values
+from bagtag.context.model import RequestContext, locals_of, owner_of, proven_session, proven_user, tenant_of
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+    from bagtag.context.runs import RunScope
+
+
+@dataclass(slots=True)
+class LatestRun:
+    """The last run that a request started. All the states of that request share one."""
+
+    trace_id: int = 0
+    started: float = 0.0
+
+    def __getitem__(self, index: int) -> Any:  # Until its last user has moved.
+        return (self.trace_id, self.started) if self.trace_id else None
+
+    def __setitem__(self, index: int, value: Any) -> None:  # Until its last user has moved.
+        self.trace_id, self.started = value
+
+
+class State:
+    """A request, or a block or run within one. Its tasks, streams and jobs all share this object."""
+
+    stamp: dict[str, Any] | None = None
+    """The context as span attributes, once a span has needed them."""
+    baggage_header: Any = None
+    """The context as baggage, once a call has needed it."""
+    root: State | None = None
+    """The outermost state, if that is not this one."""
+    outer: State | None = None
+    """The state that this one was opened in, until it ends."""
+    run: RunScope | None = None
+    """The innermost run."""
+    carriers: tuple[tuple[object, RunScope], ...] = ()
+    """Each enclosing run that has a carrier, innermost first."""
+    open_scopes = 0
+    """The scopes that keep this state from ending. Those of jobs and streams only borrow it."""
+
+    # A server sets these on the root.
+    trusted = False
+    """Whether the caller is believed about who is asking."""
+    identified: RequestContext | None = None
+    """What `identify()` has said."""
+    config_is_claim = False
+    """Whether the caller wrote the framework's whole configuration."""
+    server_span: Span | None = None
+    called_by_service = False
+    """Whether the request id came in another process's baggage, so that a run there may have asked."""
+
+    _request: State | None = None
+
+    def __init__(self, context: RequestContext, outer: State | None = None, *, inbound: bool = False) -> None:
+        self.context = context
+        self.baggage: dict[str, object] = {}
+        self.inbound = inbound
+        """Whether a caller outside the process is asking, as opposed to a worker or a script."""
+        self.latest = LatestRun()
+        if context.request_id is not None:
+            locals_of(context).lend_to(owner_of(context))
+        if outer is None:
+            return
+        self.inbound = inbound or outer.inbound
+        self.outer = outer
+        self.root = outer.root or outer
+        self.run = outer.run
+        self.carriers = outer.carriers
+        if context.request_id == outer.context.request_id:
+            self.latest = outer.latest
+            if proven_user(context) == proven_user(outer.context):
+                self._request = outer.request
+
+    @property
+    def request(self) -> State:
+        """The outermost state that has this one's request id and user."""
+        return self._request or self
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether this state and its request are both over, so that any work in it has outlived them."""
+        return not self.open_scopes and not self.request.open_scopes
+
+    def refines(self, other: State) -> bool:
+        """Whether this state was opened within `other`, and is not for somebody else."""
+        state: State | None = self
+        while state is not None and state is not other:
+            state = state.outer
+        if state is None:
+            return False
+        same_user = proven_user(other.context) in (None, self.context.user_id)
+        return same_user and tenant_of(other.context) in (None, tenant_of(self.context))
+
+    def update(self, context: RequestContext) -> None:
+        """Replace the context, in every task and thread that is working on this request."""
+        if self.run is not None and self.run.context is self.context:
+            self.run.context = context
+        self.context = context
+        self.stamp = self.baggage_header = None
+        locals_of(context).hand_to(owner_of(context), proven_session(context))
+        self._write_baggage()
+
+    def into(self, base: Context) -> Context:
+        """A copy of `base` with this request in its baggage."""
+        self.baggage.update(cast("Mapping[str, object]", base.get(BAGGAGE_KEY) or {}))
+        self._write_baggage()
+        return with_values(base, {BAGGAGE_KEY: self.baggage})
+
+    def _write_baggage(self) -> None:
+        members = self.baggage
+        members.pop(names.REQUEST_ID, None)
+        for name in list(members):
+            if names.is_context_name(name):
+                del members[name]
+        members[names.REQUEST_ID] = self.context.request_id
+        shared_baggage = runtime.current.shared_baggage
+        if shared_baggage is not None:
+            members.update(shared_baggage(self.context))
