@@ -14,7 +14,7 @@ import httpx
 
 
 def _spans(resourced):
-    return [span for scoped in resourced["scopeSpans"] for span in scoped["spans"]]
+    return [span for scoped in resourced.get("scopeSpans", ()) for span in scoped.get("spans", ())]
 
 
 def _has(span, wanted):
@@ -41,7 +41,8 @@ def _search(real, query):
     chosen = list(dict.fromkeys(matching))[: int(query.get("query.searchDepth", 100))]
     if not chosen:
         return 404, {"error": {"httpCode": 404, "message": "No traces found"}}
-    return 200, {"result": {"resourceSpans": [r for r in resources if _spans(r)[0]["traceId"] in chosen]}}
+    kept = [each for each in resources if any(span["traceId"] in chosen for span in _spans(each))]
+    return 200, {"result": {"resourceSpans": kept}}
 
 
 @contextmanager

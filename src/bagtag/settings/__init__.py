@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from bagtag.settings.clickhouse import ClickHouseSettings
 from bagtag.settings.content import ContentSettings
 from bagtag.settings.environment import Environment, SettingError
 from bagtag.settings.export import ExportSettings
@@ -45,6 +46,10 @@ class Settings:
     @cached_property
     def local_store(self) -> LocalStoreSettings:
         return LocalStoreSettings.read(self.environment)
+
+    @cached_property
+    def clickhouse(self) -> ClickHouseSettings:
+        return ClickHouseSettings.read(self.environment)
 
     @cached_property
     def metrics(self) -> MetricsSettings:
