@@ -146,7 +146,8 @@ _SPEAKS_FOR_REQUEST = """
 """
 _OUTCOME = f"""
     arraySlice(
-        arrayReverseSort(e -> e.started, arrayFilter(e -> e.ending != 'completed', tree)), 1, {_ENDINGS_EXAMINED}
+        arrayReverseSort(e -> e.started, arrayFilter(e -> e.ending != 'completed', tree)),
+        1, {_ENDINGS_EXAMINED}
     ) AS bad_endings,
     arrayFilter(
         e -> ({_SPEAKS_FOR_REQUEST})
