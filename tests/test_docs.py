@@ -2,24 +2,24 @@
 
 import re
 import sys
-from importlib.util import find_spec
 
 import pytest
 
+from tests.support.manual import blocks, skip_without_imports
 from tests.support.processes import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+# Each section of recipes.md is a program of its own, in tests/recipes.
+WITH_EXAMPLES = [page for page in PAGES if blocks(page.read_text()) and page.name != "recipes.md"]
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_a_pages_examples_run(page, tmp_path):
-    if "import logfire" in "".join(blocks(page)) and find_spec("logfire") is None:
-        pytest.skip("logfire is not installed")
-    (script := tmp_path / "page.py").write_text("\n".join(blocks(page)))
+    program = "\n".join(blocks(page.read_text()))
+    skip_without_imports(program)
+    (script := tmp_path / "page.py").write_text(program)
     done = run(sys.executable, script, cwd=tmp_path, BAGTAG_DB=tmp_path / "spans.db")
     assert "Traceback" not in done.stderr
     assert "bagtag failed" not in done.stderr
