@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        check: [lint, main, newest, oldest, more-frameworks, peers]
+        check: [lint, main, newest, oldest, more-frameworks, recipes, peers]
     steps:
       - uses: actions/checkout@v6
         with:
