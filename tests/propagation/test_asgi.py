@@ -291,7 +291,7 @@ def test_identify_outside_the_middleware_says_so_and_changes_nothing(caplog):
     assert "does nothing outside the middleware" in caplog.text
 
 
-def test_a_websocket_is_one_request(spans):
+def test_a_websocket_has_the_callers_id_and_the_signed_in_user(spans):
     app = FastAPI()
 
     @app.websocket("/", dependencies=[Depends(sign_in)])

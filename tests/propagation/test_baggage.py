@@ -11,8 +11,9 @@ from opentelemetry import context as otel
 import bagtag
 from bagtag import RequestContext
 from bagtag.context.masking import is_secret
-from bagtag.context.model import Provenance, construct_unvalidated, provenance_of
-from bagtag.propagation import baggage as encoding
+from bagtag.context.model import construct_unvalidated, origins_of
+from bagtag.context.origins import Origin
+from bagtag.propagation import baggage as codec
 from tests.support.echo import members
 
 TOKEN = r"[\w!#$%&'*+.^`|~-]+"
@@ -34,7 +35,7 @@ contexts = st.builds(
 
 
 def header_of(context):
-    return encoding.write(encoding.members_of(context))
+    return codec.write(codec.members_of(context))
 
 
 def as_json(context):
@@ -75,7 +76,7 @@ pieces = st.sampled_from(
 def test_any_header_gives_a_valid_context_and_is_safe_to_pass_on(header):
     context = bagtag.extract({"baggage": header})
     assert RequestContext.model_validate_json(context.model_dump_json()) == context
-    written = encoding.write(encoding.parse(header))
+    written = codec.write(codec.parse(header))
     assert written.isascii() and written.isprintable()
 
 
@@ -95,17 +96,17 @@ SPECIFICATION = {"userId": "alice", "serverNode": "DF 28", "isProduction": "fals
     ],
 )
 def test_the_specifications_examples_are_read_and_passed_on_unchanged(header, expected):
-    parsed = encoding.parse(header)
+    parsed = codec.parse(header)
     assert parsed == expected
-    assert encoding.write(parsed) == header.replace(", ", ",")
+    assert codec.write(parsed) == header.replace(", ", ",")
 
 
 def test_the_specifications_example_is_written_as_it_is_printed():
-    assert encoding.write(SPECIFICATION) == "userId=alice,serverNode=DF%2028,isProduction=false"
+    assert codec.write(SPECIFICATION) == "userId=alice,serverNode=DF%2028,isProduction=false"
 
 
 def test_bytes_that_are_not_utf8_become_the_replacement_character():
-    assert encoding.parse("a=%80,b=x=y+z") == {"a": "\ufffd", "b": "x=y+z"}
+    assert codec.parse("a=%80,b=x=y+z") == {"a": "\ufffd", "b": "x=y+z"}
 
 
 def test_a_bad_member_costs_only_itself():
@@ -116,7 +117,7 @@ def test_a_bad_member_costs_only_itself():
 
 def test_an_oversized_header_never_yields_half_a_member():
     header = f"a={'x' * 4087},b={'x' * 4087},user.id=u-123456789"
-    assert set(encoding.parse(header + ",c=1" * 10**6)) == {"a", "b"}
+    assert set(codec.parse(header + ",c=1" * 10**6)) == {"a", "b"}
 
 
 def test_what_does_not_fit_is_left_out_in_order_and_logged_once(caplog):
@@ -147,11 +148,12 @@ def test_secrets_and_the_call_id_never_travel():
 
 def test_what_a_run_inferred_about_itself_does_not_travel():
     fields = RequestContext(request_id="r", agent_id="a", framework="f", thread_id="t").__dict__
-    assert header_of(construct_unvalidated(fields, Provenance.INFERRED)) == "bagtag.request_id=r"
+    inferred = dict.fromkeys(("agent_id", "framework", "thread_id"), Origin.INFERRED)
+    assert header_of(construct_unvalidated(fields, inferred)) == "bagtag.request_id=r"
 
 
 def test_a_session_from_a_header_is_marked():
-    assert provenance_of(bagtag.extract({"baggage": "session.id=s-1"})) == Provenance.SESSION_FROM_CALLER
+    assert origins_of(bagtag.extract({"baggage": "session.id=s-1"})) == {"session_id": Origin.CALLER}
 
 
 @pytest.mark.parametrize(
@@ -170,7 +172,7 @@ def test_extract_takes_headers_as_libraries_hold_them(headers):
 
 @pytest.mark.parametrize("headers", [None, {}, {"baggage": "%%%"}])
 def test_extracting_nothing_starts_a_new_request(headers):
-    assert bagtag.extract(headers) is RequestContext.EMPTY
+    assert bagtag.extract(headers) == RequestContext.EMPTY and not bagtag.extract(headers)
     with bagtag.request(bagtag.extract(headers)) as context:
         assert context.request_id and context.user_id is None
 

@@ -8,6 +8,7 @@ from opentelemetry import baggage, trace
 from opentelemetry import context as otel
 
 import bagtag
+from bagtag.propagation.foundry import Foundry
 from bagtag.propagation.inbound import Inbound
 from tests.support import services
 from tests.support.otlp import receiver
@@ -84,7 +85,7 @@ def test_secrets_and_what_foundry_said_stay_behind(app, bagtag_spans):
     before_task_publish.connect(keep)
     platform = {"x-agent-user-id": "hidden", "x-agent-foundry-call-id": "hidden"}
     with (
-        Inbound().extract_request(platform, False, True),
+        Inbound().read(platform, trusted=False, foundry=Foundry(session_id=None)),
         bagtag.request(metadata={"api_key": "hidden", "n": 1}),
     ):
         own = {"traceparent": "mine"}

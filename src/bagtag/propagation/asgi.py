@@ -1,62 +1,90 @@
 """One ASGI request in its scope, for the middleware and for apps that have none."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
-from inspect import isawaitable
 from typing import Any
 
+from opentelemetry import context as otel
 from opentelemetry.context import Context
 
-from bagtag.context.scope import OTEL, SCOPE, Scope, detached
+from bagtag.context.scope import Scope, Visit
 from bagtag.guard import Guard
-from bagtag.propagation.inbound import HEADERS, KEY, Inbound, Policy, trust_failed
+from bagtag.propagation.headers import header_names
+from bagtag.propagation.inbound import Target
+from bagtag.propagation.server import KEY, Exchange, begun_further_out
+from bagtag.propagation.trust import Policy
+from bagtag.propagation.websocket import Turns
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 
-_NAMES = {name.encode(): name for name in HEADERS}
 _STARTS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
 
-_guard = Guard("reading a request's headers")
+_reading = Guard("reading a request's headers")
+_watching = Guard("following a response")
+
+
+def automatic_middleware(policy_of: Callable[[Any], Policy]) -> Callable[..., Awaitable[None]]:
+    """A wrapper for an app's `__call__`. It leaves alone a request that has begun further out."""
+
+    def wrapper(wrapped: App, app: object, args: Any, kwargs: Any) -> Awaitable[None]:
+        def call(scope: Message, receive: Receive, send: Send) -> Awaitable[None]:
+            if not _is_request(scope) or begun_further_out(scope, _target_of(scope)):
+                return wrapped(scope, receive, send)
+            return serve(wrapped, policy_of(app), scope, receive, send)
+
+        return call(*args, **kwargs)
+
+    return wrapper
 
 
 async def serve(app: App, policy: Policy, scope: Message, receive: Receive, send: Send) -> None:
-    """Call `app` for an HTTP or WebSocket request."""
-    trusted = policy.trust
-    if callable(trusted):
-        try:
-            answer = trusted(scope)
-            trusted = bool(await answer if isawaitable(answer) else answer)
-        except Exception as error:
-            trusted = trust_failed(error)
-
-    outer = scope.get(KEY)
-    request = outer or Inbound()
-    block = None
-    with _guard:
-        block = request.extract_request(_read(scope), trusted, policy.foundry)
-    if outer is not None or block is None:
-        with block or detached():
+    """Call `app`, in a request if `scope` is an HTTP request or a WebSocket."""
+    if not _is_request(scope):
+        return await app(scope, receive, send)
+    exchange = await begin(scope, policy)
+    if exchange.is_nested:
+        with exchange.scope:
             return await app(scope, receive, send)
 
-    server = _Server(request, receive, send)
-    scope[KEY] = request
+    server = (_Http if scope["type"] == "http" else _WebSocket)(exchange, scope, receive, send)
+    scope[KEY] = exchange.request
     try:
-        with block:
-            await app(scope, server.receive, server.send)
+        with exchange.scope:
+            try:
+                await app(scope, server.receive, server.send)
+            except BaseException as error:
+                server.finish(error)
+                raise
+            server.finish(None)
     finally:
-        server.edge.revoked = True
+        server.edge.revoke()
         scope.pop(KEY, None)
 
 
-def _read(scope: Message) -> dict[str, str]:
+async def begin(scope: Message, policy: Policy) -> Exchange:
+    trusted = await policy.atrusts(scope)
     headers: dict[str, str] = {}
-    for key, value in scope.get("headers", ()):
-        if name := _NAMES.get(bytes(key).lower()):
-            text = value.decode("latin-1")
-            headers[name] = f"{headers[name]},{text}" if name in headers else text
-    return headers
+    with _reading:
+        wanted = header_names()
+        for key, value in scope.get("headers", ()):
+            name = key.decode("latin-1").lower()
+            if name in wanted:
+                text = value.decode("latin-1")
+                headers[name] = f"{headers[name]},{text}" if name in headers else text
+    target = _target_of(scope)
+    outer = begun_further_out(scope, target)
+    return Exchange(headers, trusted=trusted, foundry=policy.foundry, target=target, outer=outer)
+
+
+def _is_request(scope: Message) -> bool:
+    return scope.get("type") in ("http", "websocket")
+
+
+def _target_of(scope: Message) -> Target:
+    root, path = scope.get("root_path") or "", scope.get("path") or ""
+    return Target("asgi", scope.get("method", ""), path if path.startswith(root) else root + path)
 
 
 class _Server:
@@ -66,35 +94,107 @@ class _Server:
     later requests. So they run in a scope of their own, which applies nowhere once the response is sent.
     """
 
-    __slots__ = ("_otel", "_receive", "_request", "_send", "edge")
-
-    def __init__(self, request: Inbound, receive: Receive, send: Send) -> None:
-        self._request, self._receive, self._send = request, receive, send
-        self._otel = OTEL.get()
-        self.edge = Scope(request, Context())
+    def __init__(self, exchange: Exchange, scope: Message, receive: Receive, send: Send) -> None:
+        self.edge = Scope(exchange.request, Context(), borrowed=True)
+        self._exchange = exchange
+        self._scope = scope
+        self._receive = receive
+        self._send = send
+        self._otel = otel.get_current()
 
     async def receive(self) -> Message:
-        return await self._outside(self._receive)  # type: ignore[no-any-return]
+        with Visit(self.edge, self._otel):
+            return await self._receive()
 
     async def send(self, message: Message) -> None:
-        kind = message["type"]
-        if kind in _STARTS:
-            headers = list(message.get("headers") or ())
-            if not any(name.lower() == b"x-request-id" for name, _ in headers):
-                headers.append((b"x-request-id", self._request.response_header().encode()))
-            message = {**message, "headers": headers}
-        await self._outside(self._send, message)
-        if kind == "http.response.body" and not message.get("more_body"):
-            self.edge.revoked = True
-
-    async def _outside(self, call: Callable[..., Awaitable[Any]], *args: Message) -> Any:
-        scope, otel = SCOPE.get(), OTEL.get()
-        SCOPE.set(self.edge)
-        OTEL.set(self._otel)
+        if message.get("type") in _STARTS:
+            with _watching:
+                message = self._with_request_id(message)
         try:
-            return await call(*args)
-        finally:
-            # Not when the garbage collector closes this coroutine, from some other request.
-            if SCOPE.get() is self.edge:
-                SCOPE.set(scope)
-                OTEL.set(otel)
+            with Visit(self.edge, self._otel):
+                await self._send(message)
+        except OSError:  # How the specification has a server say that the client has gone.
+            self._connection_closed()
+            raise
+
+    def finish(self, error: BaseException | None) -> None:
+        raise NotImplementedError
+
+    def _connection_closed(self) -> None:
+        raise NotImplementedError
+
+    def _with_request_id(self, message: Message) -> Message:
+        headers = list(message.get("headers") or ())
+        message = {**message, "headers": headers}
+        as_text = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in headers)
+        if request_id := self._exchange.response_started(message.get("status", 101), as_text):
+            headers.append((b"x-request-id", request_id.encode()))
+        return message
+
+
+class _Http(_Server):
+    async def receive(self) -> Message:
+        message = await super().receive()
+        if message.get("type") == "http.disconnect":
+            self._connection_closed()
+        return message
+
+    async def send(self, message: Message) -> None:
+        kind = message.get("type")
+        is_last = kind == "http.response.pathsend"
+        if kind in ("http.response.body", "http.response.zerocopysend"):
+            is_last = not message.get("more_body")
+        # Noted first, since a server says "disconnect" as soon as it has the last chunk.
+        self._exchange.body_sent(len(message.get("body") or b""), last=is_last)
+        await super().send(message)
+        if is_last:
+            self.edge.revoke()
+
+    def finish(self, error: BaseException | None) -> None:
+        with _watching:
+            route = getattr(self._scope.get("route"), "path", None)
+            self._exchange.route = route if isinstance(route, str) else None
+            if isinstance(error, Exception) and not self._exchange.has_responded:
+                self._add_id_to_servers_response()
+        self._exchange.finish(error)
+
+    def _connection_closed(self) -> None:
+        self._exchange.connection_closed()
+
+    def _add_id_to_servers_response(self) -> None:
+        """uvicorn is about to answer 500. To answer for it would pre-empt any error handler further out."""
+        cycle: Any = getattr(self._send, "__self__", None)
+        if isinstance(getattr(cycle, "default_headers", None), list):
+            request_id = self._exchange.request.response_header().encode()
+            cycle.default_headers = [*cycle.default_headers, (b"x-request-id", request_id)]
+
+
+class _WebSocket(_Server):
+    def __init__(self, exchange: Exchange, scope: Message, receive: Receive, send: Send) -> None:
+        super().__init__(exchange, scope, receive, send)
+        self._turns = Turns(exchange.request, exchange.scope)
+
+    async def receive(self) -> Message:
+        with _watching:
+            self._turns.waiting()
+        message = await super().receive()
+        with _watching:
+            if message.get("type") == "websocket.receive":
+                self._turns.start()
+            elif message.get("type") == "websocket.disconnect":
+                self._connection_closed()
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message.get("type") == "websocket.accept":
+            self._turns.accepted()
+        await super().send(message)
+
+    def finish(self, error: BaseException | None) -> None:
+        with _watching:
+            self._turns.finish(error)
+        self._exchange.request.target = None  # The connection has no outcome of its own.
+        self._exchange.finish()
+
+    def _connection_closed(self) -> None:
+        self._turns.client_left = True

@@ -15,10 +15,12 @@ from opentelemetry.context import Context
 from pydantic_core import from_json, to_json
 
 from bagtag import names
+from bagtag.compat.otel_context import BAGGAGE_KEY
 from bagtag.context import values
 from bagtag.context.masking import without_secrets
-from bagtag.context.model import UNSET, Provenance, RequestContext, construct_unvalidated, now, provenance_of
-from bagtag.context.scope import BAGGAGE_KEY
+from bagtag.context.model import UNSET, RequestContext, construct_unvalidated, now
+from bagtag.context.origins import Origin
+from bagtag.context.provenance import outgoing
 from bagtag.guard import warn_once
 
 # Every platform must pass on a header within these two limits.
@@ -33,7 +35,6 @@ MAX_WRITTEN_BYTES = 8160
 
 _FIELD_OF = {name: field for field, name in names.ID_FIELDS.items()}
 _ESSENTIAL = frozenset((*_FIELD_OF, names.METADATA_PREFIX + "tenant"))
-_STAYS_HOME = Provenance.INFERRED | Provenance.USER_FROM_FOUNDRY
 
 _TOKEN_PUNCTUATION = "!#$%&'*+^`|"
 _is_token = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
@@ -161,7 +162,7 @@ def _quote(value: object) -> str:
 
 def members_of(context: RequestContext) -> dict[str, str]:
     """The context by attribute name, less what must not leave this process."""
-    fields = outgoing_fields(context)
+    fields = outgoing(context).__dict__
     members = {name: fields[field] for field, name in names.ID_FIELDS.items() if fields[field] is not None}
     if fields["tags"]:
         members[names.TAGS] = to_json(fields["tags"]).decode()
@@ -172,14 +173,6 @@ def members_of(context: RequestContext) -> dict[str, str]:
         else:
             members[names.METADATA_PREFIX + key] = to_json(value).decode()
     return members
-
-
-def outgoing_fields(context: RequestContext) -> dict[str, Any]:
-    """The fields without Foundry's user, or what a run inferred about itself. Do not change the dict."""
-    hidden = provenance_of(context) & _STAYS_HOME
-    if not hidden:
-        return context.__dict__
-    return context.__dict__ | {name: None for name, mark in Provenance.OF_FIELD.items() if mark & hidden}
 
 
 def context_in(members: Mapping[str, str], request_id: str | None) -> RequestContext:
@@ -196,7 +189,7 @@ def context_in(members: Mapping[str, str], request_id: str | None) -> RequestCon
             fields["tags"] = _tags_of(value)
     if metadata:
         fields["metadata"] = values.clean_metadata(metadata, limited=False)  # 1e999 is read as infinity.
-    return construct_unvalidated(fields, Provenance.SESSION_FROM_CALLER if fields["session_id"] else 0)
+    return construct_unvalidated(fields, {"session_id": Origin.CALLER} if fields["session_id"] else {})
 
 
 def request_id_in(members: Mapping[str, object]) -> str | None:

@@ -7,12 +7,16 @@ from typing import Any, TypeVar, overload
 from opentelemetry.context import Context
 
 from bagtag import names
-from bagtag.context.model import EMPTY, RequestContext, locals_of
-from bagtag.context.scope import BAGGAGE_KEY, active_state
-from bagtag.propagation import baggage
-from bagtag.propagation.inbound import HEADERS, inbound_of, request_id_of
+from bagtag.compat.otel_context import BAGGAGE_KEY, with_values
+from bagtag.context.model import EMPTY, RequestContext
+from bagtag.context.request import received
+from bagtag.context.scope import active_state
+from bagtag.propagation import baggage, foundry
+from bagtag.propagation.inbound import REQUEST_ID_HEADER, inbound_of, request_id_of
 from bagtag.propagation.outbound import text_of, whole_baggage
-from bagtag.propagation.traceparent import continuing, trace_headers
+from bagtag.propagation.traceparent import continuing, trace_header_names, trace_headers
+
+_OWN_HEADERS = frozenset(("baggage", REQUEST_ID_HEADER, *foundry.HEADERS))
 
 H = TypeVar("H", bound=MutableMapping[str, Any])
 
@@ -25,6 +29,12 @@ def inject(headers: MutableMapping[str, Any] | None = None) -> MutableMapping[st
     """Write the current request and span into `headers`, or a new dict, and return it.
 
     The identity is written whoever may receive it. What an earlier call wrote is replaced.
+
+    Args:
+        headers: A message's headers, to add to.
+
+    Example:
+        >>> queue.publish({"body": body, "headers": bagtag.inject()})
     """
     if headers is None:
         headers = {}
@@ -37,7 +47,7 @@ def inject(headers: MutableMapping[str, Any] | None = None) -> MutableMapping[st
     written = trace_headers()
     outdated = {"baggage"}
     if written or names.REQUEST_ID in existing:
-        outdated |= {"traceparent", "tracestate"}
+        outdated |= trace_header_names()
     if header := whole_baggage(state, existing):
         written["baggage"] = header
     for name in {name for name in headers if text_of(name).lower() in outdated}:
@@ -48,33 +58,48 @@ def inject(headers: MutableMapping[str, Any] | None = None) -> MutableMapping[st
 
 
 def extract(headers: Mapping[Any, Any] | Iterable[tuple[Any, Any]] | None) -> RequestContext:
-    """The context in `headers`, a mapping or pairs of text or bytes, or `EMPTY` if there is none.
+    """The context that a message's headers hold. The sender is believed, and what is malformed is left out.
 
-    The sender is believed. `bagtag.request()` with the result continues the sender's trace, if no span
-    is current. What is malformed is left out.
+    `bagtag.request()` with the result runs as the message says, even if that is nothing: it takes no
+    user or parent from the surroundings. It continues the sender's trace, unless a span is current.
+
+    Args:
+        headers: A mapping or pairs, of text or bytes.
+
+    Returns:
+        The context. If the headers hold nothing it is falsy, and equal to `RequestContext.EMPTY`.
+
+    Example:
+        >>> with bagtag.request(bagtag.extract(message["headers"])):
+        ...     handle(message)
     """
     found = read(headers or ())
     members = baggage.parse(found.get("baggage", ""))
     request_id = request_id_of(members, found)
-    if not (members or request_id or "traceparent" in found):
-        return EMPTY
-    context = baggage.context_in(members, request_id)
-    locals_of(context).remote_parent = partial(remote_parent, found, members)
-    return context
+    context = EMPTY
+    if members or request_id or not trace_header_names().isdisjoint(found):
+        context = baggage.context_in(members, request_id)
+    return received(context, partial(remote_parent, found, members))
 
 
 def remote_parent(headers: Mapping[str, str], members: Mapping[str, str], base: Context) -> Context:
     """`base` with the sender's span, and the baggage that the sender passed on from others."""
     merged = baggage.foreign(members) | baggage.baggage_in(base)
-    return Context({**continuing(base, headers), BAGGAGE_KEY: merged})
+    return with_values(continuing(base, headers), {BAGGAGE_KEY: merged})
+
+
+def header_names() -> frozenset[str]:
+    """The headers that bagtag reads, in lower case."""
+    return _OWN_HEADERS | trace_header_names()
 
 
 def read(headers: Any) -> dict[str, str]:
     """The headers that bagtag understands, by lower-case name. Repeated ones are joined, as HTTP has it."""
     found: dict[str, str] = {}
+    wanted = header_names()
     for key, value in headers.items() if hasattr(headers, "items") else headers:
         name = text_of(key).lower()
-        if name in HEADERS and value is not None:
+        if name in wanted and value is not None:
             text = ",".join(map(text_of, value)) if isinstance(value, list | tuple) else text_of(value)
             found[name] = f"{found[name]},{text}" if name in found else text
     return found

@@ -1,110 +1,145 @@
 """A request from outside the process: what is believed of its headers, and `identify()`."""
 
+from __future__ import annotations
+
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from opentelemetry import context as otel
 from opentelemetry import trace
 from opentelemetry.context import Context
 
 from bagtag import names
+from bagtag.compat.otel_context import BAGGAGE_KEY, SPAN_KEY, with_values
 from bagtag.context.merge import merge
 from bagtag.context.model import (
-    CALL_ID_HEADER,
     EMPTY,
     UNSET,
-    Provenance,
     RequestContext,
     construct_unvalidated,
     locals_of,
     new_id,
     now,
-    provenance_of,
+    origins_of,
+    with_fields,
 )
-from bagtag.context.scope import BAGGAGE_KEY, OTEL, SPAN_KEY, Scope, State, active, active_state
-from bagtag.context.values import usable_id
-from bagtag.guard import logger, warn_once
+from bagtag.context.origins import Origin
+from bagtag.context.provenance import user_is_from_foundry
+from bagtag.context.scope import Scope, active_state, open_states
+from bagtag.context.state import State
+from bagtag.guard import warn_once
 from bagtag.propagation import baggage
-from bagtag.propagation.baggage import baggage_in
+from bagtag.propagation.foundry import Foundry
 from bagtag.propagation.traceparent import CallerSpan, continuing
-from bagtag.settings import Settings
 from bagtag.tracing.stamping import stamp
 
-KEY = "bagtag.request"
-"""Where an ASGI scope or a WSGI environ holds its `Inbound`."""
-
 REQUEST_ID_HEADER = "x-request-id"
-USER_HEADER = "x-agent-user-id"
-HEADERS = ("baggage", "traceparent", "tracestate", REQUEST_ID_HEADER, USER_HEADER, CALL_ID_HEADER)
 
 _PUNCTUATION = "!#$%()*+/:;=?@[]^{|}"
 _is_request_id = re.compile(rf"[\w.~{re.escape(_PUNCTUATION)}-]{{1,200}}", re.ASCII).fullmatch
-_is_call_id = re.compile(r"[ -~]{1,4096}").fullmatch
 
 
-class Policy:
-    """Whom a middleware believes. `None` leaves a choice to the environment."""
+class Target(NamedTuple):
+    """What an HTTP request asks for, and whether it came by `"asgi"` or `"wsgi"`."""
 
-    def __init__(self, trusted: bool | Callable[[Any], Any] | None, foundry: bool | None) -> None:
-        if not (trusted is None or isinstance(trusted, bool) or callable(trusted)):
-            raise TypeError(f"trust must be True, False or a function, not {trusted!r}")
-        if not (foundry is None or isinstance(foundry, bool)):
-            raise TypeError(f"foundry must be True or False, not {foundry!r}")
-        settings = Settings().trust
-        self.trust = settings.inbound if trusted is None else trusted
-        self.foundry = settings.hosted_on_foundry if foundry is None else foundry
-
-
-def trust_failed(error: Exception) -> bool:
-    """A trust function that trips over a caller's headers has not vouched for that caller."""
-    warn_once("The trust function raised %s, so the caller is not trusted", type(error).__name__)
-    logger.debug("The fault in full:", exc_info=error)
-    return False
+    interface: str
+    method: str
+    path: str
 
 
 class Inbound(State):
-    """The state of one request from outside. It shares nothing with whatever was current before."""
+    """The state of one request from outside. It shares nothing with whatever was current before.
 
-    __slots__ = (
-        *("_identified", "_langfuse", "_lasting", "_offered"),
-        *("copies", "foundry", "headers", "holds_received", "refused", "trusted"),
-    )
+    Its context has three layers. What `identify()` said outranks what the caller was believed to say,
+    and under both lies what is true whoever is asking, such as the request id.
+    """
 
-    def __init__(self) -> None:
-        super().__init__(EMPTY, inbound=True)
-        self._identified: RequestContext | None = None
-        self.refused: Collection[str] = ()
-        """The caller's `langfuse_*` members, which name a user too, if they are not believed."""
-        self.copies: list[dict[str, Any]] = []
+    headers: Mapping[str, str] = {}
+    foundry: Foundry | None = None
+    connection: Inbound | None = None
+    """For a turn, its WebSocket."""
+    error: BaseException | None = None
+    """An exception that the framework has turned into a response."""
+    holds_received = False
+    """Whether the application holds a caller's identity in headers that it might forward unawares."""
+    refused: Collection[str] = ()
+    """The caller's `langfuse_*` members, which name a user too, if they are not believed."""
+
+    _claimed: RequestContext | None = None
+    _lasting = EMPTY
+    _langfuse: Mapping[str, str] = {}
+
+    def __init__(self, target: Target | None = None) -> None:
+        super().__init__(construct_unvalidated(UNSET), inbound=True)
+        self.target = target
+        """For an HTTP request, until it has finished."""
+        self.baggage_copies: list[dict[str, Any]] = []
         """Ordinary baggage that other instrumentors have read from the same headers."""
 
-    def extract_request(self, headers: Mapping[str, str], trusted: bool, foundry: bool) -> Scope:
+    def read(self, headers: Mapping[str, str], *, trusted: bool, foundry: Foundry | None) -> Scope:
         """A scope, not yet entered, for the request that `headers` describe.
 
         A second call, from a middleware further in, replaces what the first believed.
         """
+        is_first = self._lasting is EMPTY
         self.headers, self.trusted, self.foundry = headers, trusted, foundry
         members = baggage.parse(headers["baggage"]) if "baggage" in headers else {}
         theirs = baggage.foreign(members)
-        self._langfuse = theirs and {k: value for k, value in theirs.items() if k.startswith("langfuse_")}
-        self.holds_received = len(members) - len(theirs) > (names.REQUEST_ID in members)
-        """Whether the application holds a caller's identity in headers that it might forward unawares."""
-        base, first = self._surroundings(), self.context is EMPTY
-        self.baggage = theirs | baggage_in(base)
-        self._believe(members)
-        self._settle(self._merged())
+        self.called_by_service = names.REQUEST_ID in members
+        self.holds_received = len(members) - len(theirs) > self.called_by_service
+        self._langfuse = {name: value for name, value in theirs.items() if name.startswith("langfuse_")}
 
-        span = base.get(SPAN_KEY)
-        if first and getattr(span, "kind", None) is trace.SpanKind.SERVER:
+        base = self._surroundings()
+        self.baggage = theirs | baggage.baggage_in(base)
+        self._believe(members)
+        self._settle()
+
+        span = trace.get_current_span(base)
+        if is_first and getattr(span, "kind", None) is trace.SpanKind.SERVER:
+            self.server_span = span
             stamp(span, self)
         if trusted:
             base = continuing(base, headers)
-        return Scope(self, Context({**base, BAGGAGE_KEY: self.baggage}))
+        return Scope(self, with_values(base, {BAGGAGE_KEY: self.baggage}))
+
+    def identify(self, given: RequestContext) -> None:
+        """Lay `given` over the headers, and over what earlier calls said."""
+        given = _as_identified(given, self.context)
+        self.identified = given if self.identified is None else _laid_over(given, self.identified)
+        self._settle()
+        if self.connection is not None:
+            self.connection.identify(with_fields(given, request_id=None, parent_id=None))
+
+    def adopt_id(self, request_id: str) -> None:
+        """Take the id that the host will answer with, unless a calling service's run has the present one."""
+        if _is_request_id(request_id) and not self.called_by_service:
+            self._lasting = with_fields(self._lasting, request_id=request_id)
+            self._settle()
+
+    def next_turn(self) -> Inbound:
+        """A new request on this WebSocket, with all that is known of the connection but its ids."""
+        turn = Inbound()
+        turn.connection = self
+        turn.context = self.context  # For its stores.
+        turn.headers, turn.trusted, turn.foundry = self.headers, self.trusted, self.foundry
+        turn.holds_received, turn._langfuse = self.holds_received, self._langfuse
+        turn.baggage = dict(self.baggage)
+        turn.identified = self.identified and with_fields(self.identified, request_id=None, parent_id=None)
+        turn._claimed = self._claimed
+        turn._lasting = with_fields(self._lasting, request_id=new_id(), parent_id=None, created_at=now())
+        turn._settle()
+        return turn
+
+    def response_header(self) -> str:
+        """The request id, with anything that could not stand in a header percent-encoded."""
+        request_id = str(self.context.request_id)
+        return request_id if _is_request_id(request_id) else quote(request_id, _PUNCTUATION)
 
     def _surroundings(self) -> Context:
         """The OpenTelemetry context to build on, which may hold a server span that began further out."""
-        around, base = active_state(), OTEL.get()
+        around, base = active_state(), otel.get_current()
         if around is not None and (around.root or around) is not self:
             return Context()
         if isinstance(base.get(SPAN_KEY), CallerSpan):
@@ -112,62 +147,60 @@ class Inbound(State):
         return base
 
     def _believe(self, members: Mapping[str, str]) -> None:
-        request_id = request_id_of(members, self.headers) or self.context.request_id or new_id()
-        fields = {"request_id": request_id, "created_at": self.context.created_at or now()}
-        offered = None
+        request_id = request_id_of(members, self.headers) or self._lasting.request_id or new_id()
+        lasting = {**UNSET, "request_id": request_id, "created_at": self._lasting.created_at or now()}
+        claimed = None
         if self.trusted and self.holds_received:
-            offered = baggage.context_in(members, request_id)
-            fields["parent_id"] = offered.parent_id
-        if self.foundry:
-            call_id = self.headers.get(CALL_ID_HEADER, "").strip()
-            fields["call_id"] = call_id if _is_call_id(call_id) else None
-            fields["session_id"] = usable_id(Settings().trust.foundry_session_id)
-            if user_id := usable_id(self.headers.get(USER_HEADER)):
-                platform = {**UNSET, **fields, "user_id": user_id}
-                offered = merge(
-                    construct_unvalidated(
-                        platform, Provenance.USER_FROM_FOUNDRY | Provenance.SESSION_FROM_CALLER
-                    ),
-                    offered,
-                )
-        self._offered = offered
-        self._lasting = fields
-        """What is true of the request whoever turns out to be asking."""
+            claimed = baggage.context_in(members, request_id=None)
+            lasting["parent_id"] = claimed.parent_id
+            claimed = with_fields(claimed, parent_id=None, created_at=None)
+        if self.foundry is not None:
+            platform = self.foundry.context_in(self.headers)
+            lasting.update(call_id=platform.call_id, session_id=platform.session_id)
+            if platform.user_id is not None:
+                claimed = platform if claimed is None else _laid_over(platform, claimed)
+        self._claimed = claimed
+        origins = {"session_id": Origin.CALLER} if lasting["session_id"] else {}
+        self._lasting = construct_unvalidated(lasting, origins, locals_of(self.context))
 
-    def _merged(self) -> RequestContext:
-        alone = self._identified is None and not self.foundry
-        if alone and self._offered is not None:
-            return self._offered
-        fields = UNSET | self._lasting
-        lasting = construct_unvalidated(fields, Provenance.SESSION_FROM_CALLER if fields["session_id"] else 0)
-        return lasting if alone else merge(self._identified, self._offered, lasting)
-
-    def identify(self, given: RequestContext) -> None:
-        """Lay `given` over the headers, and over what earlier calls said."""
-        request_id = given.request_id or self.context.request_id
-        provenance = (
-            provenance_of(self.context) & Provenance.USER_FROM_FOUNDRY
-            if given.user_id == self.context.user_id
-            else 0
-        )
-        fields = {**given.__dict__, "request_id": request_id, "created_at": self.context.created_at}
-        self._identified = merge(construct_unvalidated(fields, provenance), self._identified)
-        merged = self._merged()
-        self._settle(construct_unvalidated(merged.__dict__, provenance_of(merged), locals_of(self.context)))
-
-    def _settle(self, context: RequestContext) -> None:
+    def _settle(self) -> None:
+        context = self._lasting
+        if self.identified is not None or self._claimed is not None:
+            merged = merge(self.identified, self._claimed, context)
+            context = construct_unvalidated(merged.__dict__, origins_of(merged), locals_of(self.context))
         if self._langfuse:
-            claimed = self._langfuse.get("langfuse_user_id", context.user_id)
-            self.refused = () if self.trusted and context.user_id in (None, claimed) else self._langfuse
-            for held in (self.baggage, *self.copies):
-                for name in self.refused:
-                    held.pop(name, None)
+            self._refuse_langfuse_members(context)
         self.update(context)
 
-    def response_header(self) -> str:
-        """The request id, with anything that could not stand in a header percent-encoded."""
-        request_id = str(self.context.request_id)
-        return request_id if _is_request_id(request_id) else quote(request_id, _PUNCTUATION)
+    def _refuse_langfuse_members(self, context: RequestContext) -> None:
+        agrees = context.user_id in (None, self._langfuse.get("langfuse_user_id", context.user_id))
+        self.refused = () if self.trusted and agrees else self._langfuse
+        for members in (self.baggage, *self.baggage_copies):
+            for name in self.refused:
+                members.pop(name, None)
+
+
+def _as_identified(given: RequestContext, request: RequestContext) -> RequestContext:
+    """`given` without a time of its own. Naming Foundry's user again does not allow it to be sent on."""
+    origins = dict(origins_of(given))
+    if given.user_id == request.user_id and user_is_from_foundry(request):
+        origins["user_id"] = Origin.FOUNDRY
+    return construct_unvalidated({**given.__dict__, "created_at": None}, origins)
+
+
+def _laid_over(top: RequestContext, below: RequestContext) -> RequestContext:
+    """One layer of a context out of two. Unlike `merge`, it makes up no id or time."""
+    return with_fields(
+        merge(top, below),
+        request_id=top.request_id or below.request_id,
+        parent_id=top.parent_id or below.parent_id,
+        created_at=None,
+    )
+
+
+def inbound_of(state: State | None) -> Inbound | None:
+    root = state and (state.root or state)
+    return root if isinstance(root, Inbound) else None
 
 
 def trusted_members(members: Mapping[str, Any], state: State | None) -> dict[str, Any]:
@@ -185,15 +218,23 @@ def request_id_of(members: Mapping[str, str], headers: Mapping[str, str]) -> str
     return first if _is_request_id(first) else None
 
 
-def inbound_of(state: State | None) -> Inbound | None:
-    root = state and (state.root or state)
-    return root if isinstance(root, Inbound) else None
-
-
 def identify(**fields: Any) -> RequestContext:
-    """Say who is asking, for the rest of the middleware's request and on its spans that are still open.
+    """Say who is asking, for the rest of the server's request and on its spans that are still open.
 
-    It takes the fields of `RequestContext`, outranks the caller's headers, and returns the new context.
+    It outranks the caller's headers. On a WebSocket it holds for this turn and for those that follow.
+
+    Args:
+        **fields: The fields of `RequestContext`.
+
+    Returns:
+        The new context. Outside a server's request it warns, and returns the current one unchanged.
+
+    Raises:
+        ValueError: A field is invalid. The message names it.
+
+    Example:
+        >>> def sign_in(user=Depends(check_token)):
+        ...     bagtag.identify(user_id=user.id, metadata={"tenant": user.tenant})
     """
     given = RequestContext(**fields)
     state = active_state()
@@ -201,27 +242,19 @@ def identify(**fields: Any) -> RequestContext:
     if state is None or request is None:
         # Any other scope may be shared by many callers.
         warn_once(
-            "bagtag.identify() does nothing outside the middleware: call bagtag.setup() for FastAPI or "
-            "Starlette, add RequestContextMiddleware to another app, or use bagtag.request()"
+            "bagtag.identify() does nothing outside the middleware: call bagtag.setup() for FastAPI, "
+            "Starlette, Flask or Django, add RequestContextMiddleware to another app, or use bagtag.request()"
         )
         return EMPTY if state is None else state.context
-    before = request.context.user_id
+
+    earlier_user = request.context.user_id
     request.identify(given)
-    provenance = provenance_of(request.context) & Provenance.USER_FROM_FOUNDRY if given.user_id else 0
-    for nested in _nested_in(request):
-        own = nested.context
-        if nested is state or own.user_id == before:  # Any other acts for someone else on purpose.
-            ids = {"request_id": own.request_id, "parent_id": own.parent_id, "created_at": own.created_at}
-            nested.update(
-                merge(construct_unvalidated(given.__dict__ | ids, provenance), own, request.context)
-            )
+    given = _as_identified(given, request.context)
+    for nested in open_states():
+        # A block for some other user acts for that user on purpose.
+        if nested.root is request and (nested is state or nested.context.user_id == earlier_user):
+            own = nested.context
+            top = with_fields(given, request_id=own.request_id, parent_id=own.parent_id)
+            merged = merge(with_fields(top, created_at=own.created_at), own, request.context)
+            nested.update(construct_unvalidated(merged.__dict__, origins_of(merged), locals_of(own)))
     return state.context
-
-
-def _nested_in(request: Inbound) -> Iterator[State]:
-    """The requests and runs that are open here, within `request`."""
-    scope = active()
-    while scope is not None:
-        if scope.state is not None and scope.state.root is request:
-            yield scope.state
-        scope = scope.outer

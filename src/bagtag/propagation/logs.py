@@ -1,5 +1,6 @@
 """The fields that a log line gets."""
 
+from bagtag.context.runs import trace_id
 from bagtag.context.scope import active_state
 
 FIELDS = ("request_id", "user_id", "session_id", "trace_id")
@@ -16,8 +17,6 @@ def log_fields() -> dict[str, str]:
         for name in FIELDS
         if (value := known.get(name)) is not None
     }
-    from bagtag.tracing.runs import trace_id  # Set-up loads this module, and has no use for that one.
-
     if found := trace_id():
         fields["trace_id"] = found
     return fields

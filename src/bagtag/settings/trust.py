@@ -25,6 +25,8 @@ class TrustSettings:
     hosted_on_foundry: bool
     foundry_host: str | None
     foundry_session_id: str | None
+    frozen_between_requests: bool
+    """On AWS Lambda no thread runs once a request has been answered, so its spans cannot wait."""
     propagators: tuple[str, ...]
     """The names in `OTEL_PROPAGATORS`. Empty if it says `none`."""
 
@@ -41,6 +43,7 @@ class TrustSettings:
             hosted_on_foundry=environment.text("FOUNDRY_HOSTING_ENVIRONMENT") is not None,
             foundry_host=_host_in(environment.text("FOUNDRY_PROJECT_ENDPOINT") or "") or None,
             foundry_session_id=environment.text("FOUNDRY_AGENT_SESSION_ID"),
+            frozen_between_requests=environment.text("AWS_LAMBDA_FUNCTION_NAME") is not None,
             propagators=() if "none" in propagators else tuple(propagators),
         )
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from bagtag.compat.patching import Patches
-from bagtag.context.scope import State, active_state
+from bagtag.context.scope import active_state
+from bagtag.context.state import State
 from bagtag.propagation.outbound import copy_of, guard, headers_for
 
 

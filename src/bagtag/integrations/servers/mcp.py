@@ -3,8 +3,8 @@
 Over HTTP the headers carry the context as well, by way of httpx2 and Starlette.
 """
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from inspect import isasyncgenfunction
 from typing import Any
@@ -12,23 +12,46 @@ from urllib.parse import urlsplit
 
 from bagtag import runtime
 from bagtag.compat.patching import Patches
-from bagtag.context.scope import Scope, active, active_state
+from bagtag.context.scope import active, active_state, detached
 from bagtag.guard import Guard
 from bagtag.propagation import baggage
 from bagtag.propagation.headers import read
-from bagtag.propagation.inbound import Inbound, inbound_of
+from bagtag.propagation.inbound import inbound_of
 from bagtag.propagation.outbound import guard, whole_baggage
+from bagtag.propagation.server import Exchange
+from bagtag.propagation.traceparent import trace_header_names
 
 STDIO = "stdio"
 """The name among the trusted hosts for servers that run as subprocesses."""
+
+_HTTP = "mcp.client.streamable_http:StreamableHTTPTransport"
+
+# A client may outlive the request that opened it, and serve others. These start its long-lived tasks,
+# whose context is the one that its callbacks get.
+_LONG_LIVED = (
+    f"{_HTTP}.handle_get_stream",
+    f"{_HTTP}.post_writer",
+    "mcp.client.session:ClientSession.__aenter__",
+    "mcp.client._memory:InMemoryTransport.__aenter__",
+    "mcp.client.client:_serve_inproc",
+)
 
 _guard = Guard("reading an MCP message")
 
 
 def install(patches: Patches) -> None:
-    patches.wrap("mcp.client.streamable_http:StreamableHTTPTransport._handle_post_request", _post)
+    patches.wrap(f"{_HTTP}._handle_post_request", _post)
     patches.wrap("mcp.server.runner:ServerRunner._compose_server_middleware", _compose)
-    _hook_stdio(patches)
+    for target in _LONG_LIVED:
+        patches.wrap(target, _outside_any_request)
+    _hook_transport(patches, "mcp.client.stdio:stdio_client", _tell_subprocess)
+    # The request of a message reaches an SSE server in the headers of its POST.
+    _hook_transport(patches, "mcp.client.sse:sse_client", lambda write_stream: None)
+
+
+async def _outside_any_request(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Any:
+    with detached():
+        return await wrapped(*args, **kwargs)
 
 
 def _post(wrapped: Any, transport: Any, args: Any, kwargs: Any) -> Any:
@@ -38,9 +61,11 @@ def _post(wrapped: Any, transport: Any, args: Any, kwargs: Any) -> Any:
     return wrapped(*args, **kwargs)
 
 
-def _hook_stdio(patches: Patches) -> None:
-    """Applications import `stdio_client` by name, so the generator inside it is what gets replaced."""
-    target = "mcp.client.stdio:stdio_client"
+def _hook_transport(patches: Patches, target: str, prepare: Callable[[Any], None]) -> None:
+    """Start the transport's tasks outside any request, and give its write stream to `prepare`.
+
+    Applications import these context managers by name, so the generator inside is what gets replaced.
+    """
     if (found := patches.find(target)) is None:
         return
     cell = next((cell for cell in found[2].__closure__ or () if isasyncgenfunction(cell.cell_contents)), None)
@@ -50,14 +75,21 @@ def _hook_stdio(patches: Patches) -> None:
     original = cell.cell_contents
 
     async def connect(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        async with asynccontextmanager(original)(*args, **kwargs) as streams:
-            send = streams[1].send
-            streams[1].send = lambda item: send(_for_host(item, STDIO))
+        async with AsyncExitStack() as stack:
+            with detached():
+                streams = await stack.enter_async_context(asynccontextmanager(original)(*args, **kwargs))
+            with guard:
+                prepare(streams[1])
             yield streams
 
     cell.cell_contents = connect
     patches.active.append(target)
     patches.on_undo(lambda: setattr(cell, "cell_contents", original))
+
+
+def _tell_subprocess(write_stream: Any) -> None:
+    send = write_stream.send
+    write_stream.send = lambda item: send(_for_host(item, STDIO))
 
 
 def _for_host(envelope: Any, host: str | None) -> Any:
@@ -81,34 +113,35 @@ def _compose(wrapped: Any, runner: object, args: Any, kwargs: Any) -> Any:
     handle = wrapped(*args, **kwargs)
 
     async def handle_in_request(message: Any) -> Any:
-        scope = None
+        exchange = None
         with _guard:
-            scope = _scope_of(message)
-        if scope is None:
+            exchange = _exchange_of(message)
+        if exchange is None:
             return await handle(message)
-        with scope:
-            return await handle(message)
+        with exchange.scope:
+            try:
+                return await handle(message)
+            finally:
+                exchange.finish()
 
     return handle_in_request
 
 
-def _scope_of(message: Any) -> Scope | None:
-    meta = read(message.meta or ())
-    found: dict[str, str] = {
-        name: meta[name] for name in ("baggage", "traceparent", "tracestate") if name in meta
-    }
-    block = active()
+def _exchange_of(message: Any) -> Exchange | None:
+    """`None` if the client is in this process, so that its request is current already."""
+    meta = read(message.meta if isinstance(message.meta, dict) else ())
+    found = {name: value for name, value in meta.items() if name == "baggage" or name in trace_header_names()}
+    members = baggage.parse(found.get("baggage", ""))
+    scope = active()
     if message.request is not None:
         # The handler runs in the context of the POST that brought the message, which may have been answered.
-        request = inbound_of(active_state())
-        if request is not None:
-            if "baggage" in found and "baggage" in request.headers:
-                found["baggage"] = baggage.write(
-                    baggage.parse(request.headers["baggage"]) | baggage.parse(found["baggage"])
-                )
-            return request.extract_request({**request.headers, **found}, request.trusted, request.foundry)
-    elif block is not None and block.state is not None and not block.ended:
-        sender = baggage.request_id_in(baggage.parse(found.get("baggage", "")))
-        if sender in (None, block.state.context.request_id):
-            return None  # The client is in this process.
-    return Inbound().extract_request(found, runtime.current.settings.trust.inbound, False)
+        post = inbound_of(active_state())
+        if post is not None:
+            if "baggage" in found and "baggage" in post.headers:
+                found["baggage"] = baggage.write(baggage.parse(post.headers["baggage"]) | members)
+            return Exchange({**post.headers, **found}, trusted=post.trusted, foundry=post.foundry, outer=post)
+    elif scope is not None and scope.state is not None and not scope.ended:
+        sender = baggage.request_id_in(members)
+        if sender in (None, scope.state.context.request_id):
+            return None
+    return Exchange(found, trusted=runtime.current.settings.trust.inbound, foundry=None)

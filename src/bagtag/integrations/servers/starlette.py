@@ -1,36 +1,46 @@
-"""Starlette and FastAPI apps get the middleware, outside all of their own."""
+"""Starlette and FastAPI apps get the middleware, outside all of their own. Foundry's host is such an app."""
 
-from functools import cache
 from typing import Any
 
 from bagtag.compat.patching import Patches
+from bagtag.context.scope import active_state
 from bagtag.guard import Guard
-from bagtag.propagation.asgi import Message, Receive, Send, serve
-from bagtag.propagation.inbound import KEY, Policy
+from bagtag.propagation import asgi
+from bagtag.propagation.inbound import inbound_of
+from bagtag.propagation.trust import BELIEVE_NOBODY, AutomaticPolicy, Policy
 
-_BELIEVE_NOBODY = Policy(False, False)
+_FASTAPI = "fastapi.applications"
+_FOUNDRY = "azure.ai.agentserver.core._request_id"
 
-_guard = Guard("reading the middleware's settings")
+_BELIEVE_EVERYBODY = Policy(trust=True, foundry=False)
+
+_guard = Guard("reading the request id of Foundry's host")
 
 
 def install(patches: Patches) -> None:
-    @cache
-    def from_environment() -> Policy:
-        with _guard:
-            return Policy(None, None)
-        return _BELIEVE_NOBODY
+    automatic = AutomaticPolicy()
 
-    def call(wrapped: Any, app: Any, args: Any, kwargs: Any) -> Any:
-        def with_arguments(scope: Message, receive: Receive, send: Send) -> Any:
-            if KEY in scope or scope["type"] not in ("http", "websocket"):
-                return wrapped(scope, receive, send)
-            # One added by hand decides when the request reaches it, since it may rely on those before it.
-            by_hand = any(hasattr(each.cls, "decides_bagtag_trust") for each in app.user_middleware)
-            return serve(wrapped, _BELIEVE_NOBODY if by_hand else from_environment(), scope, receive, send)
+    def policy_of(app: Any) -> Policy:
+        by_hand = [each for each in app.user_middleware if hasattr(each.cls, "decides_bagtag_trust")]
+        if not by_hand:
+            return automatic.policy
+        # One added by hand decides when the request reaches it, since it may rely on those before it.
+        # The server span starts earlier, and whether it is sampled depends on what can be known now.
+        if all(each.kwargs.get("trust") is True for each in by_hand):
+            return _BELIEVE_EVERYBODY
+        return BELIEVE_NOBODY
 
-        return with_arguments(*args, **kwargs)
-
+    call = asgi.automatic_middleware(policy_of)
     patches.wrap("starlette.applications:Starlette.__call__", call)
     # FastAPI starts its server span before it calls Starlette.
-    fastapi = "fastapi.applications"
-    patches.after_import(fastapi, lambda: patches.wrap(f"{fastapi}:FastAPI.__call__", call))
+    patches.after_import(_FASTAPI, lambda: patches.wrap(f"{_FASTAPI}:FastAPI.__call__", call))
+    patches.after_import(_FOUNDRY, lambda: patches.wrap(f"{_FOUNDRY}:_resolve_request_id", _adopt_hosts_id))
+
+
+def _adopt_hosts_id(wrapped: Any, _: object, args: Any, kwargs: Any) -> Any:
+    """The host answers with an `x-request-id` of its own choosing, which must find the request."""
+    hosts_id = wrapped(*args, **kwargs)
+    with _guard:
+        if (request := inbound_of(active_state())) is not None:
+            request.adopt_id(hosts_id)
+    return hosts_id

@@ -1,21 +1,17 @@
 """A Celery task belongs to the request that sent it. The broker is trusted, as the application's own."""
 
-import json
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from celery import signals  # type: ignore[import-untyped]
-from opentelemetry.context import Context
 
 from bagtag.compat.patching import Patches
-from bagtag.context import serialization
-from bagtag.context.model import Provenance, construct_unvalidated, provenance_of
-from bagtag.context.scope import OTEL, Scope, State, active_state, detached
-from bagtag.guard import Guard, warn_once
-from bagtag.propagation import baggage
-from bagtag.propagation.headers import read, remote_parent
-from bagtag.propagation.traceparent import trace_headers
+from bagtag.context.scope import Scope, active_state, detached
+from bagtag.guard import Guard
+from bagtag.propagation import jobs
+from bagtag.propagation.headers import read
+from bagtag.propagation.server import wait_for_spans
 
 HEADER = "bagtag"
 
@@ -34,22 +30,12 @@ def _publish(headers: dict[str, Any] | None = None, **_: object) -> None:
     if state is None or headers is None:
         return
     with _guard:
-        added = trace_headers()
-        if theirs := baggage.foreign(baggage.baggage_in(OTEL.get())):
-            added["baggage"] = baggage.write(theirs)
         # A retry brings the headers of the attempt before it. Any others are the application's.
-        headers.update(added if HEADER in headers else added | headers)
-        headers[HEADER] = json.dumps(_dump(state))
-
-
-def _dump(state: State) -> dict[str, Any]:
-    provenance = provenance_of(state.context)
-    # Without its user, the session proves nothing.
-    unproven = provenance & (Provenance.SESSION_FROM_CALLER | Provenance.USER_FROM_FOUNDRY)
-    context = construct_unvalidated(
-        baggage.outgoing_fields(state.context), Provenance.SESSION_FROM_CALLER if unproven else 0
-    )
-    return {**serialization.dump(context), "inbound": state.inbound}
+        is_retry = HEADER in headers
+        for name, value in jobs.headers().items():
+            if is_retry or name not in headers:
+                headers[name] = value
+        headers[HEADER] = jobs.dump(state)
 
 
 def _get_tracer(task: object) -> Any:
@@ -63,25 +49,19 @@ def _set_tracer(task: object, tracer: Any) -> None:
 
 
 def _run(tracer: Any, uuid: str, args: Any, kwargs: Any, request: Mapping[str, Any] | None = None) -> Any:
-    scope = None
+    scope = detached()
     with _guard:
-        # Message protocol 1 keeps the headers apart.
-        scope = _scope_of(request or {}) or _scope_of((request or {}).get("headers") or {})
-    with scope or detached():
-        return tracer(uuid, args, kwargs, request)
-
-
-def _scope_of(headers: Mapping[str, Any]) -> Scope | None:
-    if HEADER not in headers:
-        return None
+        scope = _scope_of(request or {})
     try:
-        sent = json.loads(headers[HEADER])
-        context = serialization.load(sent)
-    except (TypeError, ValueError):
-        context = None
-    if context is None or context.request_id is None:
-        warn_once("A Celery task's `bagtag` header is damaged or from a newer release, so it is ignored")
-        return None
-    state = State(context, inbound=sent.get("inbound") is True)
-    found = read(headers)
-    return Scope(state, state.into(remote_parent(found, baggage.parse(found.get("baggage", "")), Context())))
+        with scope:
+            return tracer(uuid, args, kwargs, request)
+    finally:
+        # A worker's children are often killed between tasks, with no chance to send what they hold.
+        wait_for_spans()
+
+
+def _scope_of(request: Mapping[str, Any]) -> Scope:
+    # Message protocol 1 keeps the headers apart.
+    headers = request if HEADER in request else request.get("headers") or {}
+    state = jobs.load(headers[HEADER]) if HEADER in headers else None
+    return detached() if state is None else jobs.scope_of(state, read(headers))

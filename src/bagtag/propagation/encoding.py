@@ -1,3 +1,0 @@
-"""Moved to `baggage`."""
-
-from bagtag.propagation.baggage import members_of as members_of
