@@ -177,7 +177,7 @@ def test_gradio(use):
         import sys, gradio_client, recipe
 
         options = dict(server_name="127.0.0.1", server_port=int(sys.argv[1]), prevent_thread_lock=True)
-        _, url, _ = recipe.demo.launch(auth=lambda name, password: True, ssr_mode=False, quiet=True, **options)
+        _, url, _ = recipe.demo.launch(auth=lambda user, word: True, ssr_mode=False, quiet=True, **options)
         for user in ("alice", "bob"):
             client = gradio_client.Client(url, auth=(user, "-"), verbose=False, analytics_enabled=False)
             print(client.predict("Hi"))
