@@ -8,8 +8,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import bagtag
-from bagtag.export import destination as destination_module
-from bagtag.export import exits, provider
+from bagtag.export import batch, exits, provider
 from tests.support import programs
 from tests.support.langfuse_ingest import LangfuseIngest
 from tests.support.otlp import receiver
@@ -81,7 +80,7 @@ def test_a_burst_loses_nothing(connect, any_collector):
 
 
 def test_flush_gives_up_on_a_back_end_that_hangs(connect, any_collector):
-    emit = connect(**any_collector.env, OTEL_EXPORTER_OTLP_TIMEOUT=3600)
+    emit = connect(**any_collector.env, OTEL_EXPORTER_OTLP_TIMEOUT=3_600_000)
     any_collector.answering.clear()
     emit()
     assert not provider.flush(0.2)
@@ -107,7 +106,7 @@ def test_spans_wait_out_an_outage_which_is_logged_once(connect, caplog, protocol
 
 def test_a_busy_back_end_is_tried_again(connect, any_collector):
     emit = connect(**any_collector.env, OTEL_BSP_SCHEDULE_DELAY=20)
-    any_collector.refuse = status(any_collector, 429, "RESOURCE_EXHAUSTED")
+    any_collector.refuse = status(any_collector, 429, "UNAVAILABLE")
     emit()
     eventually(lambda: any_collector.requests)
     any_collector.refuse = None
@@ -167,7 +166,7 @@ def test_a_full_queue_drops_counts_and_reports(connect, collector, caplog):
 
 
 def test_the_queue_holds_fewer_spans_when_they_are_large(connect, collector, monkeypatch):
-    monkeypatch.setattr(destination_module, "MAX_QUEUE_BYTES", 1_000_000)
+    monkeypatch.setattr(batch, "MAX_QUEUE_BYTES", 1_000_000)
     emit = connect(**collector.env, OTEL_BSP_MAX_EXPORT_BATCH_SIZE=1)
     collector.answering.clear()
     emit(text="x" * 10_000)
@@ -189,8 +188,8 @@ def test_one_bad_span_does_not_take_its_batch_with_it(connect, any_collector):
     ]:
         emit(name, text=text)
     assert not provider.flush(LONG)
-    assert any_collector.names == ["a", "b", "c"]
-    assert provider.destinations()[0].failed == 2
+    assert any_collector.names == ["\\ud800", "a", "b", "c"]
+    assert provider.destinations()[0].failed == 1
 
 
 def test_large_spans_stay_under_the_limit_of_a_grpc_server(connect):
@@ -201,7 +200,7 @@ def test_large_spans_stay_under_the_limit_of_a_grpc_server(connect):
 
 
 def test_one_destinations_outage_does_not_touch_another(connect, collector, ingest):
-    emit = connect(**collector.env, **ingest.env, OTEL_EXPORTER_OTLP_TIMEOUT=3600)
+    emit = connect(**collector.env, **ingest.env, OTEL_EXPORTER_OTLP_TIMEOUT=3_600_000)
     collector.answering.clear()
     emit(count=2000)
     assert not provider.flush(0.1)

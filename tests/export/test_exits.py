@@ -102,7 +102,7 @@ def test_a_fork_does_not_wait_for_a_back_end_that_never_answers(program, any_col
         """,
         quiet=False,
         **any_collector.env,
-        OTEL_EXPORTER_OTLP_TIMEOUT=3600,
+        OTEL_EXPORTER_OTLP_TIMEOUT=3_600_000,
     )
     assert "1 of 1 spans were lost" in done.stderr
 
@@ -274,7 +274,7 @@ def test_exit_does_not_wait_for_a_back_end_that_never_answers(program, any_colle
         """,
         quiet=False,
         **any_collector.env,
-        OTEL_EXPORTER_OTLP_TIMEOUT=3600,
+        OTEL_EXPORTER_OTLP_TIMEOUT=3_600_000,
     )
     (line,) = done.stderr.splitlines()
     assert line.endswith("1 of 1 spans were lost: it did not answer in time")

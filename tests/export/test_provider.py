@@ -220,13 +220,13 @@ def test_without_export_only_added_processors_get_spans(program, collector):
     program(
         """
         seen = InMemorySpanExporter()
-        provider.add_processor(SimpleSpanProcessor(seen))
-        provider.connect(export=False)
-        bagtag.setup()
-        emit("first")
-        trace.set_tracer_provider(TracerProvider())
-        emit("second")
-        bagtag.shutdown()
+        from bagtag import _setup
+        with _setup.without_export():
+            provider.add_processor(SimpleSpanProcessor(seen))
+            bagtag.setup()
+            emit("first")
+            trace.set_tracer_provider(TracerProvider())
+            emit("second")
         bagtag.setup()
         emit("exported")
         assert [each.name for each in seen.get_finished_spans()] == ["first", "second"]
@@ -252,7 +252,7 @@ def test_variables_loaded_between_two_calls_are_used(program, collector):
 def test_a_bad_setting_changes_nothing(program):
     program(
         """
-        from bagtag.env import SettingError
+        from bagtag.settings import SettingError
         exit = os._exit
         try:
             bagtag.setup()
@@ -283,7 +283,7 @@ def test_the_console_exporter_can_be_asked_for_beside_otlp(program, collector):
 
 
 def test_only_the_exporter_that_is_needed_is_imported(program):
-    loaded = "bagtag.setup(); print('grpc' in sys.modules, 'requests' in sys.modules)"
+    loaded = "bagtag.setup(); print('grpc' in sys.modules, 'urllib3' in sys.modules)"
     assert program(loaded).stdout == "False False\n"
     assert program(loaded, **receiver(port=9).env).stdout == "False True\n"
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bagtag.env import SettingError
-from bagtag.export import settings
+from bagtag.export.destinations import sinks_for
+from bagtag.settings import SettingError, Settings
 
 ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
 TRACES_ENDPOINT = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
@@ -16,7 +16,7 @@ def destinations(variables):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(name, value)
-        return [route.destination for route in settings.routes()]
+        return sinks_for(Settings())
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_the_variables_choose_the_destinations(variables, kinds):
     [
         (ENDPOINT, "ftp://me:hunter2@host"),
         (ENDPOINT, "http://host:port"),
-        (PROTOCOL, "http/json"),
+        (PROTOCOL, "thrift"),
         ("OTEL_TRACES_EXPORTER", "otpl"),
         ("OTEL_EXPORTER_OTLP_COMPRESSION", "zip"),
         ("OTEL_EXPORTER_OTLP_CERTIFICATE", "missing.pem"),

@@ -1,32 +1,28 @@
 """The tracer provider that bagtag makes when the application has none, and gives up when it sets one."""
 
 import atexit
-import os
 import random
-import sys
 import weakref
-from collections.abc import Callable
+from importlib.metadata import entry_points
 from typing import Any
 
 from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider, sampling
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
-from bagtag import env
-from bagtag.guard import Guard
-
-_guard = Guard("moving to the application's tracer provider")
+from bagtag.compat import otel_provider
+from bagtag.compat.forks import in_forked_child
+from bagtag.guard import warn_once
+from bagtag.propagation.trust import trusts_remote_parent
+from bagtag.settings.provider import ProviderSettings
 
 _random = random.Random()
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_random.seed)
+in_forked_child(_random.seed)
 
-_handed_out: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
-_set_globally = trace._set_tracer_provider
-
-on_replaced: Callable[[], None] = lambda: None  # noqa: E731
-"""Called when the application has set a provider in place of a stand-in."""
+_tracers: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
+"""The tracers that default providers have handed out, with their arguments. They outlive a set-up."""
 
 
 class _UnseededIds(RandomIdGenerator):
@@ -39,6 +35,17 @@ class _UnseededIds(RandomIdGenerator):
         return _random.getrandbits(128) or 1
 
 
+class _OffForTrustedCallers(sampling.Sampler):
+    """For a caller that says "not sampled". Load balancers say so by default, and anyone else can."""
+
+    def should_sample(self, parent_context: Context | None, *args: Any, **kwargs: Any) -> Any:
+        sampler = sampling.ALWAYS_OFF if trusts_remote_parent(parent_context) else sampling.ALWAYS_ON
+        return sampler.should_sample(parent_context, *args, **kwargs)
+
+    def get_description(self) -> str:
+        return "OffForTrustedCallers"
+
+
 class DefaultTracerProvider(TracerProvider, trace.ProxyTracerProvider):
     """A working provider that also passes for "none set yet".
 
@@ -46,69 +53,94 @@ class DefaultTracerProvider(TracerProvider, trace.ProxyTracerProvider):
     sets its own, with its own sampler and resource.
     """
 
-    def __init__(self) -> None:
-        try:
-            limits = SpanLimits()
-        except ValueError as error:
-            raise env.SettingError(str(error)) from None
-        resource = Resource.create()
-        super().__init__(resource=resource, id_generator=_UnseededIds(), span_limits=limits)
+    def __init__(self, settings: ProviderSettings) -> None:
+        super().__init__(
+            sampler=_sampler(settings),
+            resource=_resource(settings),
+            id_generator=_UnseededIds(),
+            span_limits=SpanLimits(**settings.limits),
+        )
+        self.external_processors: list[SpanProcessor] = []
+        """The processors that others have added."""
         self.delegate: Any = None
+        """The provider that has replaced this one, for code that still holds this one."""
+        self._has_been_global = False
 
     @property
-    def external_processors(self) -> list[SpanProcessor]:
-        """The processors that others have added."""
-        processors = self._active_span_processor._span_processors
-        return [processor for processor in processors if type(processor).__name__ != "RoutingSpanProcessor"]
+    def is_global(self) -> bool:
+        return trace.get_tracer_provider() is self
 
     def get_tracer(self, *args: Any, **kwargs: Any) -> trace.Tracer:
-        if trace._TRACER_PROVIDER is not self:
+        if self._has_been_global and not self.is_global:
             return trace.get_tracer_provider().get_tracer(*args, **kwargs)
         tracer = super().get_tracer(*args, **kwargs)
-        _handed_out[tracer] = (args, kwargs)
+        _tracers[tracer] = (args, kwargs)
         return tracer
 
     def add_span_processor(self, span_processor: SpanProcessor) -> None:
-        target: Any = self.delegate or super()
-        target.add_span_processor(span_processor)
+        if self.delegate is not None:
+            self.delegate.add_span_processor(span_processor)
+            return
+        if span_processor is not vars(self).get("bagtag_router"):
+            self.external_processors.append(span_processor)
+        super().add_span_processor(span_processor)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
-        target: Any = self.delegate or super()
+        target = self.delegate or super()
         return bool(target.force_flush(timeout_millis))
 
-    def install(self) -> None:
-        """Become the global provider without using up the one chance to set it."""
-        trace._TRACER_PROVIDER = self
-        trace._set_tracer_provider = _set_tracer_provider
-        _redirect_tracers(self)
+    def become_global(self) -> None:
+        otel_provider.lend_global_provider(self)
+        self._has_been_global = True
+        redirect_tracers()
 
-    def uninstall(self) -> None:
-        """Stop being the global provider, unless others have come to rely on this one."""
-        if trace._TRACER_PROVIDER is self and not self.external_processors:
-            trace._TRACER_PROVIDER = None
+    def give_way(self, provider: trace.TracerProvider) -> None:
+        """Hand the processors that others added to the provider that the application has just set."""
+        if hasattr(provider, "add_span_processor"):
+            self.delegate = provider
             atexit.unregister(self.shutdown)
+            for processor in self.external_processors:
+                provider.add_span_processor(processor)
+
+    def retire(self) -> None:
+        """Stop being the global provider, unless others have come to rely on this one."""
+        if self.external_processors:
+            return
+        atexit.unregister(self.shutdown)
+        if self.is_global and otel_provider.withdraw_global_provider():
+            redirect_tracers()
 
 
-def _set_tracer_provider(tracer_provider: trace.TracerProvider, log: bool) -> None:
-    before = trace._TRACER_PROVIDER
-    if tracer_provider is before and isinstance(before, DefaultTracerProvider):
-        return
-    _set_globally(tracer_provider, log)
-    if trace._TRACER_PROVIDER is before:
-        return
-    with _guard:
-        _redirect_tracers(tracer_provider)
-        if isinstance(before, DefaultTracerProvider) and hasattr(tracer_provider, "add_span_processor"):
-            before.delegate = tracer_provider
-            atexit.unregister(before.shutdown)
-            for processor in before.external_processors:
-                tracer_provider.add_span_processor(processor)
-        on_replaced()
-
-
-def _redirect_tracers(provider: trace.TracerProvider) -> None:
-    """Make the tracers that earlier stand-ins handed out start their spans on `provider`."""
-    for tracer, (args, kwargs) in list(_handed_out.items()):
+def redirect_tracers() -> None:
+    """Make the tracers that default providers handed out start their spans on the global provider."""
+    provider = trace.get_tracer_provider()
+    for tracer, (args, kwargs) in list(_tracers.items()):
         delegate = provider.get_tracer(*args, **kwargs)
         if delegate is not tracer:
             tracer.start_span = delegate.start_span
+
+
+def _resource(settings: ProviderSettings) -> Resource:
+    detected = Resource.create(settings.resource)
+    # The SDK has read the variables too, and takes an env file's opening quote for part of a name.
+    attributes = {name: value for name, value in detected.attributes.items() if name[0] not in "\"'"}
+    return Resource(attributes, detected.schema_url)
+
+
+def _sampler(settings: ProviderSettings) -> sampling.Sampler:
+    if settings.sampler is None:
+        return sampling.ParentBased(sampling.ALWAYS_ON, remote_parent_not_sampled=_OffForTrustedCallers())
+    name = settings.sampler.removeprefix("parentbased_")
+    root: sampling.Sampler
+    if name == "always_on":
+        root = sampling.ALWAYS_ON
+    elif name == "always_off":
+        root = sampling.ALWAYS_OFF
+    elif name == "traceidratio":
+        root = sampling.TraceIdRatioBased(settings.sampling_ratio)
+    else:
+        for installed in entry_points(group="opentelemetry_traces_sampler", name=settings.sampler):
+            return installed.load()(settings.sampler_argument)  # type: ignore[no-any-return]
+        warn_once("OTEL_TRACES_SAMPLER is %r, which is not installed; the default is used", settings.sampler)
+        return sampling.DEFAULT_ON
+    return root if name == settings.sampler else sampling.ParentBased(root)

@@ -98,6 +98,8 @@ class Destination:
         self._problem = ""
         self._warned: set[str] = set()
 
+    is_failing = False
+
     @property
     def pending(self) -> int:
         return len(self._queue) + self._in_flight
@@ -119,7 +121,7 @@ class Destination:
                 self._wake_threshold = self._capacity
                 self._wake(None)
 
-    def flush(self, retry_until: float) -> Future[bool]:
+    def flush(self, retry_until: float, *, reports: bool = True) -> Future[bool]:
         """Start sending what is queued. The answer is whether every span so far has arrived.
 
         A loss keeps the answer false until it has been told and newer spans have got through.
@@ -154,7 +156,7 @@ class Destination:
         """Stop without sending more. A thread that is waiting for a server ends when that wait does."""
         self._closed = True
         self._wake_threshold = 0
-        self._bell.ring()
+        self._bell.set()
         if self._thread is not None:
             self._thread.join(0.1 if self._in_flight else 2)
         self._queue.clear()
@@ -204,7 +206,7 @@ class Destination:
             self._thread = thread
         if flush is not None:
             self._flushes.append(flush)
-        self._bell.ring()
+        self._bell.set()
         return True
 
     def _work(self) -> None:
@@ -213,7 +215,7 @@ class Destination:
         due = monotonic() + self._delay
         # Made here, so that it blocks only a greenlet if gevent has turned this thread into one.
         self._bell = SignalSafeEvent()
-        self._bell.ring()
+        self._bell.set()
         while True:
             self._bell.wait(due)
             while self._flushes:

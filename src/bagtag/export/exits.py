@@ -1,38 +1,46 @@
-"""Sends the last spans however the process ends, without holding it up for long.
+"""Sends the last spans when the process ends, without holding it up for long.
 
-`atexit` is not enough. Forked children leave by `os._exit`, and uvicorn by raising the signal that
-stopped it.
+`atexit` is used from here. The other ways for a process to end are in `integrations/process_exit.py`.
+The state is the process's and not the runtime's, since a `SinkProcessor` works without `setup()`.
 """
 
 import atexit
-import os
-import signal
 import sys
-import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any, Protocol
+from typing import Protocol
 
+from bagtag.compat.forks import in_forked_child
 from bagtag.export.waiting import Future
 from bagtag.guard import Guard
 
 RETRY_SECONDS = 0.5
 """How long exit keeps trying a destination that refuses connections."""
+SERVER_PAUSE_SECONDS = 3.0
+"""How much longer it keeps trying one that has said when to come back."""
 PATIENCE_SECONDS = 4.0
 """How long exit waits for a destination that takes nothing."""
 MAX_SECONDS = 30.0
+JOB_SECONDS = 0.2
+"""How long a worker process waits after each job, since its pool may end it at any moment."""
 
 _guard = Guard("sending the last spans")
 
 
 class Sender(Protocol):
-    delivered: int
+    """A sink, or one of the application's processors."""
+
+    @property
+    def delivered(self) -> int: ...
 
     @property
     def pending(self) -> int: ...
 
-    def flush(self, retry_until: float) -> Future[bool]: ...
+    @property
+    def is_failing(self) -> bool: ...
+
+    def flush(self, retry_until: float, *, reports: bool = True) -> Future[bool]: ...
 
     def report_losses(self, *, pending: bool) -> None: ...
 
@@ -40,95 +48,59 @@ class Sender(Protocol):
 begun = False
 """Whether the process is exiting, so that a span that ends now must be sent at once."""
 
-_sources: list[Callable[[], list[Sender]]] = []
-_given_up: weakref.WeakKeyDictionary[Sender, float] = weakref.WeakKeyDictionary()
-_undo: list[Callable[[], None]] = []
+_sources: list[Callable[[], Sequence[Sender]]] = []
+_given_up_until: weakref.WeakKeyDictionary[Sender, float] = weakref.WeakKeyDictionary()
 
 
-def drain(senders: list[Sender]) -> None:
+def drain(senders: Sequence[Sender]) -> None:
     """Wait for the senders for as long as they make progress, and log what they lose."""
     start = progressed = monotonic()
     # Several hooks run at one exit, and a dead destination is waited for in the first alone.
-    senders = [sender for sender in senders if _given_up.get(sender, 0) < start]
-    answers = [sender.flush(start + RETRY_SECONDS) for sender in senders]
-    delivered = sum(sender.delivered for sender in senders)
-    for answer in answers:
+    hopeful = [sender for sender in senders if _given_up_until.get(sender, 0) < start]
+    answers = {sender: sender.flush(start + RETRY_SECONDS, reports=False) for sender in hopeful}
+    delivered = sum(sender.delivered for sender in hopeful)
+    for answer in answers.values():
         while answer.wait(monotonic() + 0.1) is None:
-            if (latest := sum(sender.delivered for sender in senders)) > delivered:
+            latest = sum(sender.delivered for sender in hopeful)
+            if latest > delivered:
                 delivered, progressed = latest, monotonic()
             if monotonic() > min(progressed + PATIENCE_SECONDS, start + MAX_SECONDS):
                 break
-    for sender, answer in zip(senders, answers, strict=True):
-        arrived = answer.wait(0)
-        if arrived is None or (not arrived and sender.pending):
-            _given_up[sender] = monotonic() + MAX_SECONDS
-        sender.report_losses(pending=not arrived)
+    for sender in senders:
+        emptied = sender in answers and answers[sender].wait(0)
+        if sender in answers and not emptied:
+            _given_up_until[sender] = monotonic() + MAX_SECONDS
+        sender.report_losses(pending=not emptied)
 
 
-def watch(source: Callable[[], list[Sender]]) -> None:
+def watch(source: Callable[[], Sequence[Sender]]) -> None:
     """Drain the senders that `source` lists when the process ends."""
     if not _sources:
         atexit.register(finish)
-        _undo.append(lambda: atexit.unregister(finish))
-        _before(os, "_exit", _finish_undisturbed)
-        _before(signal, "raise_signal", _finish_if_fatal)
     _sources.append(source)
 
 
-def forget(source: Callable[[], list[Sender]]) -> None:
+def forget(source: Callable[[], Sequence[Sender]]) -> None:
     if source in _sources:
         _sources.remove(source)
-    while _undo and not _sources:
-        _undo.pop()()
+    if not _sources:
+        atexit.unregister(finish)
 
 
 def finish() -> None:
+    """Send all that has ended, and from now on each span as it ends."""
     global begun
     begun = True
     if not sys.is_finalizing():  # By then no other thread runs.
         with _guard:
-            drain([sender for source in _sources for sender in source()])
+            drain(list(dict.fromkeys(sender for source in _sources for sender in source())))
 
 
-def _before(module: Any, name: str, hook: Callable[..., None]) -> None:
-    original = getattr(module, name)
-
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        try:
-            hook(*args)
-        finally:
-            result = original(*args, **kwargs)
-        return result
-
-    def undo() -> None:
-        if getattr(module, name) is patched:
-            setattr(module, name, original)
-
-    # So that it still pickles by name, as a `Process(target=os._exit)` needs.
-    patched.__module__, patched.__name__, patched.__qualname__ = module.__name__, name, name
-    setattr(module, name, patched)
-    _undo.append(undo)
-
-
-def _finish_undisturbed(*_: object) -> None:
-    if _sources and threading.current_thread() is threading.main_thread():
-        # Pools terminate a worker that is already leaving.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    finish()
-
-
-def _finish_if_fatal(number: int) -> None:
-    global begun
-    if number in (signal.SIGTERM, signal.SIGINT) and signal.getsignal(number) == signal.SIG_DFL:
-        finish()
-        begun = False  # A container's first process outlives the signal.
-
-
-def _after_fork() -> None:
+def resume() -> None:
+    """The process has not ended after all, or is a new child."""
     global begun
     begun = False
-    _given_up.clear()
+    _given_up_until.clear()
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_after_fork)
+in_forked_child(resume)

@@ -1,196 +1,277 @@
-"""The one processor that bagtag puts on a tracer provider, through which all its own hooks run."""
+"""The span processors through which spans are stamped and reach the sinks."""
 
-import os
-import sys
-import threading
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
-from bagtag.export import exits, pools
-from bagtag.export.destination import Destination
-from bagtag.export.external import ExternalProcessor, parts_of
-from bagtag.export.settings import ProviderInfo, Route
-from bagtag.export.sinks import langfuse
+from bagtag.compat.forks import new_lock
+from bagtag.compat.otel_provider import Processors, add_first, processors_of
+from bagtag.compat.otel_spans import HAS_ENDING_HOOK, EndingSpanProcessor, notify_ending
+from bagtag.export import exits
+from bagtag.export.external import (
+    ExternalProcessor,
+    exporters_of,
+    exports_elsewhere,
+    is_langfuse_sdk,
+    parts_of,
+)
+from bagtag.export.sink import Hooks, ProviderInfo, Sink
 from bagtag.export.waiting import all_true
 from bagtag.guard import Guard
 from bagtag.tracing.stamping import StampingSpanProcessor
 
+if TYPE_CHECKING:
+    from bagtag.export.provider import Pipeline
+
 _guard = Guard("passing a span on")
-_lock = threading.RLock()
-_neighbours: dict[int, ExternalProcessor] = {}
-"""By the id of the processor, which two providers may share."""
 
 
-class RoutingSpanProcessor(SpanProcessor):
-    """Stamps spans and hands them to the destinations that apply.
+def describe(processors: Sequence[SpanProcessor], *, made_by_bagtag: bool = False) -> ProviderInfo:
+    """What a provider with these processors does for itself."""
+    others = [each for each in processors if not isinstance(each, RoutingSpanProcessor)]
+    parts = tuple(part for processor in others for part in parts_of(processor))
+    return ProviderInfo(
+        made_by_bagtag=made_by_bagtag,
+        parts=parts,
+        sinks=tuple(dict.fromkeys(part.sink for part in parts if isinstance(part, SinkProcessor))),
+        has_exporter=any(map(exporters_of, others)),
+        exports_elsewhere=any(map(exports_elsewhere, others)),
+        has_langfuse_sdk=any(map(is_langfuse_sdk, parts)),
+    )
 
-    Applications add processors at any time, and each can change which destinations those are, so the
-    plan is made again whenever the provider's processors have changed.
+
+class _Plan:
+    """The hooks that apply while a provider has one list of processors."""
+
+    def __init__(self, processors: tuple[SpanProcessor, ...] | None) -> None:
+        self.processors = processors
+        self.on_start: list[Callable[[Span, Context | None], object]] = []
+        self.on_ending: list[Callable[[Span], object]] = []
+        self.on_end: list[tuple[Sink, Callable[[ReadableSpan], object]]] = []
+        self.external_processors: list[ExternalProcessor] = []
+        self.external_queues: list[ExternalProcessor] = []
+
+    def add(self, hooks: Hooks | None, sink: Sink | None = None) -> None:
+        if hooks is None:
+            return
+        if hooks.on_start is not None:
+            self.on_start.append(hooks.on_start)
+        if hooks.on_ending is not None:
+            self.on_ending.append(hooks.on_ending)
+        if hooks.on_end is not None and sink is not None:
+            self.on_end.append((sink, hooks.on_end))
+
+    def send(self, span: ReadableSpan) -> None:
+        """Give an ended span to each sink. A fault costs that span in that sink, and no more."""
+        if not HAS_ENDING_HOOK:
+            for ending in self.on_ending:
+                with _guard:
+                    ending(span)  # type: ignore[arg-type]
+        if not self.on_end:
+            return
+        for sink, on_end in self.on_end:
+            try:
+                on_end(span)
+            except Exception as error:
+                sink.count.fail(1, f"a span could not be prepared ({type(error).__name__})")
+                _guard.report(error)
+
+
+class RoutingSpanProcessor(EndingSpanProcessor):
+    """The one processor that bagtag puts on a provider. It stamps spans, and hands them to the sinks.
+
+    Applications add processors at any time, and each can change which sinks apply, so the plan is made
+    again whenever the provider's processors have changed. A processor cannot be removed from a provider,
+    so after `shutdown()` this one stays, and does nothing until another pipeline takes it over.
     """
 
-    def __init__(self, group: Any, *, has_provider: bool) -> None:
-        self.neighbours: list[ExternalProcessor] = []
-        self.destinations: list[Destination] = []
-        self.application_exporters: list[str] = []
-        self._group = group
-        self._has_provider = has_provider
+    def __init__(self, processors: Processors, *, made_by_bagtag: bool) -> None:
+        self.pipeline: Pipeline | None = None
+        self._processors = processors
+        self._made_by_bagtag = made_by_bagtag
         self._stamping = StampingSpanProcessor()
-        self._routes: Sequence[Route] = ()
         self._extras: Sequence[SpanProcessor] = ()
-        self._planned: object = None
-        self._seen: object = None
-        self._starting: Sequence[Callable[..., None]] = ()
-        self._ending: Sequence[Callable[[Span], None]] = ()
-        self._sampled: Sequence[Callable[[ReadableSpan], None]] = ()
+        self._plan = _Plan(None)
+        self._lock = new_lock()
 
     @classmethod
-    def on(cls, provider: Any, *, has_provider: bool) -> "RoutingSpanProcessor":
-        """The provider's junction. Processors cannot be removed, so each provider keeps one for good."""
-        group = getattr(provider, "_active_span_processor", None)
-        if group is None or not hasattr(group, "_span_processors"):
-            junction = cls(_UnknownGroup, has_provider=has_provider)
-            provider.add_span_processor(junction)
-            return junction
-        with group._lock:
-            processors = group._span_processors
-            if not (processors and isinstance(processors[0], cls)):
-                # First, since others read a span's attributes as it starts.
-                group._span_processors = (cls(group, has_provider=has_provider), *processors)
-            return group._span_processors[0]  # type: ignore[no-any-return]
-
-    def use(self, routes: Sequence[Route], extras: Sequence[SpanProcessor], *, enabled: bool = True) -> None:
-        with _lock:
-            self._routes, self._extras, self._stamping.enabled = routes, extras, enabled
-            self._plan()
-
-    def _plan(self) -> None:
-        with _lock:
-            processors = self._group._span_processors
-            enabled = self._stamping.enabled
-            others = [other for other in (*processors, *self._extras) if enabled and other is not self]
-            parts = [part for other in others for part in parts_of(other)]
-            by_hand = [p.destination for p in parts if isinstance(p, langfuse.LangfuseSpanProcessor)]
-            by_hand = list(dict.fromkeys(by_hand))
-            self.neighbours = [
-                _neighbour(o) for o in others if not isinstance(o, langfuse.LangfuseSpanProcessor)
-            ]
-            theirs = [n for n in self.neighbours if not any(n.processor is extra for extra in self._extras)]
-            beside_sdk = any(neighbour.langfuse_sdk for neighbour in theirs)
-            app = ProviderInfo(
-                has_provider=self._has_provider,
-                has_exporter=any(neighbour.exporters for neighbour in theirs),
-                exports_elsewhere=any(neighbour.exports_elsewhere for neighbour in theirs),
-                sends_to_langfuse=beside_sdk or bool(by_hand),
+    def on(cls, provider: object, *, made_by_bagtag: bool) -> RoutingSpanProcessor:
+        """The provider's routing processor, which is added if it has none."""
+        router = vars(provider).get("bagtag_router")
+        if not isinstance(router, cls):
+            router = vars(provider)["bagtag_router"] = cls(
+                processors_of(provider), made_by_bagtag=made_by_bagtag
             )
-            routes = [route for route in self._routes if route.applies(app)]
-            for route in routes:
-                route.load()
-            self.application_exporters = [type(e).__name__ for n in theirs for e in n.exporters]
-            self.destinations = [route.destination for route in routes] + ([] if beside_sdk else by_hand)
+            add_first(provider, router)  # Other processors read a span's attributes as it starts.
+        return router
 
-            mapping = [langfuse.Mapping()] if beside_sdk else []
-            self._starting = [
-                self._stamping.on_start,
-                *(route.on_start for route in routes if route.on_start),
-                *(each.on_start for each in mapping),
-                *(extra.on_start for extra in self._extras),
-            ]
-            self._ending = [
-                self._stamping._on_ending,
-                *(each.on_ending for each in mapping),
-                *(extra._on_ending for extra in self._extras),
-            ]
-            self._sampled = [route.on_end for route in routes] + [
-                n.note_full_queue for n in theirs if n.queues
-            ]
-            self._planned, self._seen = processors, None
+    def serve(self, pipeline: Pipeline | None) -> None:
+        """Follow this pipeline's sinks as they are now, or with `None` do nothing."""
+        with self._lock:
+            self.pipeline = pipeline
+            self._extras = () if pipeline is None else pipeline.extra_processors
+            self._replan()
 
-    def after_fork(self) -> None:
-        self._seen = None
+    @property
+    def info(self) -> ProviderInfo:
+        return describe(self._processors(), made_by_bagtag=self._made_by_bagtag)
 
-    def refresh(self) -> None:
-        """Bring the plan up to date with the provider's processors."""
-        if self._group._span_processors is not self._planned:
-            self._plan()
+    @property
+    def sinks(self) -> list[Sink]:
+        """The sinks that get this provider's spans, with those that the application added by hand."""
+        info = self.info
+        by_hand = [sink for sink in info.sinks if (sink.hooks(info) or Hooks()).on_end]
+        return [sink for sink, _ in self._current_plan().on_end] + by_hand
 
-    def _catch_up(self) -> None:
-        processors = self._group._span_processors
-        self.refresh()
-        if not self._stamping.enabled or pools.watch_worker():
-            self._seen = processors
+    @property
+    def external_processors(self) -> list[ExternalProcessor]:
+        return self._current_plan().external_processors
+
+    def _current_plan(self) -> _Plan:
+        if self._processors() is not self._plan.processors:
+            self._replan()
+        return self._plan
+
+    def _replan(self) -> None:
+        with self._lock:
+            processors = self._processors()
+            plan = _Plan(processors)
+            if self.pipeline is not None:
+                info = describe(processors, made_by_bagtag=self._made_by_bagtag)
+                for sink in self.pipeline.sinks:
+                    with _guard:
+                        plan.add(sink.hooks(info), sink)
+                with _guard:
+                    plan.add(self.pipeline.hooks_for_others(info))
+                for processor in (*processors, *self._extras):
+                    if not isinstance(processor, RoutingSpanProcessor | SinkProcessor):
+                        plan.external_processors.append(self.pipeline.watch(processor))
+                plan.external_queues = [each for each in plan.external_processors if each.queues]
+            self._plan = plan
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        try:
-            if self._group._span_processors is not self._seen:
-                self._catch_up()
-            for hook in self._starting:
+        if self.pipeline is None:
+            return
+        with _guard:
+            self._stamping.on_start(span, parent_context)
+            for hook in self._current_plan().on_start:
                 hook(span, parent_context)
-        except Exception as error:
-            _guard.report(error)
+            for extra in self._extras:
+                extra.on_start(span, parent_context)
 
-    def _on_ending(self, span: Span) -> None:
-        try:
-            if self._group._span_processors is not self._seen:
-                self._catch_up()
-            for hook in self._ending:
+    def on_ending(self, span: Span) -> None:
+        if self.pipeline is None:
+            return
+        with _guard:
+            self._stamping._on_ending(span)
+            for hook in self._current_plan().on_ending:
                 hook(span)
-        except Exception as error:
-            _guard.report(error)
+            for extra in self._extras:
+                notify_ending(extra, span)
 
     def on_end(self, span: ReadableSpan) -> None:
-        try:
-            if span._context.trace_flags & 1:  # type: ignore[union-attr]
-                for hook in self._sampled:
-                    hook(span)
+        pipeline = self.pipeline
+        if pipeline is None:
+            return
+        with _guard:
+            self._stamping.on_end(span)
+            if span.context.trace_flags.sampled:
+                plan = self._current_plan()
+                plan.send(span)
+                for external in plan.external_queues:
+                    external.note_full_queue()
+                for observer in pipeline.observers:
+                    observer(span)
             for extra in self._extras:
                 extra.on_end(span)
-        except Exception as error:
-            _guard.report(error)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
-        # The provider flushes its processors in turn, and ours must leave the others some time.
-        start = monotonic()
-        deadline = start + timeout_millis / (2000 if self.neighbours else 1000)
-        answers = [
-            route.destination.flush(min(deadline, start + exits.RETRY_SECONDS)) for route in self._routes
-        ]
-        return all_true(answers, deadline)
+        if self.pipeline is None:
+            return True
+        # The provider flushes its processors in turn, and this one must leave the others some time.
+        share = 0.5 if self.external_processors else 1
+        return _flush(self.pipeline.sinks, timeout_millis / 1000 * share)
 
     def shutdown(self) -> None:
-        """Only drains, since the destinations may also serve a provider that replaces this one."""
+        """Only drains, since the sinks may also serve a provider that replaces this one."""
+        if self.pipeline is None:
+            return
         with _guard:
-            self.refresh()
-            for neighbour in self.neighbours:
-                neighbour.stopped = True
-            exits.drain([route.destination for route in self._routes])
+            for external in self.external_processors:
+                external.is_shut_down = True
+            exits.drain(self.pipeline.sinks)
 
 
-class _UnknownGroup:
-    _span_processors = ()
+class SinkProcessor(EndingSpanProcessor):
+    """A sink as a span processor, for an application to add to its own provider. It needs no `setup()`."""
+
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+        self._stamping = StampingSpanProcessor()
+        self._plan = _Plan(None)
+        self._routers: list[RoutingSpanProcessor] = []
+        self._is_shut_down = False
+        exits.watch(self._senders)
+
+    def _senders(self) -> list[Sink]:
+        return [self.sink]
+
+    def _look_at_provider(self, span: Span) -> None:
+        processors = processors_of(span)()
+        if processors is not self._plan.processors and not self._is_shut_down:
+            plan = _Plan(processors)
+            plan.add(self.sink.hooks(describe(processors)), self.sink)
+            self._routers = [each for each in processors if isinstance(each, RoutingSpanProcessor)]
+            self._plan = plan
+
+    @property
+    def _must_stamp(self) -> bool:
+        return all(router.pipeline is None for router in self._routers)
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        with _guard:
+            self._look_at_provider(span)
+            if self._must_stamp:
+                self._stamping.on_start(span, parent_context)
+            for hook in self._plan.on_start:
+                hook(span, parent_context)
+
+    def on_ending(self, span: Span) -> None:
+        with _guard:
+            self._look_at_provider(span)
+            if self._must_stamp:
+                self._stamping._on_ending(span)
+            for hook in self._plan.on_ending:
+                hook(span)
+
+    def on_end(self, span: ReadableSpan) -> None:
+        with _guard:
+            if self._must_stamp:
+                self._stamping.on_end(span)
+            if span.context.trace_flags.sampled:
+                self._plan.send(span)
+
+    def force_flush(self, timeout_millis: int = 30000) -> bool:
+        """Whether every span so far has arrived. It returns by the timeout."""
+        return _flush([self.sink], timeout_millis / 1000)
+
+    def shutdown(self) -> None:
+        """Send what is left, and then nothing more."""
+        if not self._is_shut_down:
+            self._is_shut_down = True
+            self._plan = _Plan(None)
+            exits.drain([self.sink])
+            self.sink.close()
+            exits.forget(self._senders)
 
 
-def _neighbour(processor: object) -> ExternalProcessor:
-    if id(processor) not in _neighbours:
-        _neighbours[id(processor)] = ExternalProcessor(processor)
-    return _neighbours[id(processor)]
-
-
-def release_neighbours() -> None:
-    with _lock:
-        while _neighbours:
-            _neighbours.popitem()[1].release()
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-    for neighbour in _neighbours.values():
-        neighbour.after_fork()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_after_fork)
+def _flush(sinks: Sequence[Sink], seconds: float) -> bool:
+    """Libraries call `force_flush` after every request, so it does not wait out an outage."""
+    start = monotonic()
+    retry_until = start + min(seconds, exits.RETRY_SECONDS)
+    return all_true([sink.flush(retry_until) for sink in sinks], start + seconds)

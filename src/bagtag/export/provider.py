@@ -1,189 +1,247 @@
-"""Joining a tracer provider, and sending its spans where the environment says."""
+"""`Pipeline`: the tracer provider that bagtag has joined, and the sinks that its spans go to."""
 
+from collections.abc import Callable, Sequence
+from importlib import metadata
 from time import monotonic
 from typing import Any
 
 from opentelemetry import trace
-from opentelemetry.sdk.trace import SpanProcessor
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 
-from bagtag import env, names, runtime
-from bagtag.export import default_provider, exits, settings
-from bagtag.export.destination import Destination
-from bagtag.export.processor import RoutingSpanProcessor, release_neighbours
+from bagtag import names, runtime
+from bagtag.export import exits
+from bagtag.export.default_provider import DefaultTracerProvider, redirect_tracers
+from bagtag.export.destinations import hooks_for_others, sinks_for, variables_of
+from bagtag.export.external import ExternalProcessor
+from bagtag.export.processor import RoutingSpanProcessor
+from bagtag.export.sink import Hooks, ProviderInfo, Sink
 from bagtag.export.waiting import all_true
 from bagtag.guard import Guard, warn_once
 from bagtag.runtime import Runtime
 from bagtag.settings import Settings
 
-_guard = Guard("joining a tracer provider")
-_lock = runtime.lock
+_guard = Guard("following the tracer provider")
+_job_guard = Guard("sending a finished job's spans")
 
 
 class Pipeline:
-    def __init__(self) -> None:
-        self.provider: Any = None
-        self.given = False
-        self.variables: dict[str, str] | None = None
-        self.routes: list[settings.Route] = []
-        self.extras: list[SpanProcessor] = []
-        # The last is the joined provider's. Earlier providers may still have spans open.
-        self.junctions: list[RoutingSpanProcessor] = []
-        self.wrappers: list[Any] = []
+    """`connect` makes one, and it is `runtime.current.pipeline` until `disconnect`."""
+
+    def __init__(self, owner: Runtime, settings: Settings) -> None:
+        self.settings = settings
+        self.sinks: list[Sink] = []
+        """The sinks that the settings ask for. Each decides whether it takes a provider's spans."""
+        self.extra_processors: tuple[SpanProcessor, ...] = ()
+        self.observers: list[Callable[[ReadableSpan], object]] = []
+        """Each is shown every sampled span as it ends, before the content policy."""
+        self.provider: trace.TracerProvider | None = None
+        self.follows_global = True
+        self._runtime = owner
+        self._routers: list[RoutingSpanProcessor] = []
+        """The last is the joined provider's. Earlier providers may still have spans open."""
+        self._external_processors: dict[int, ExternalProcessor] = {}
+        """By the id of the processor, which two providers may share."""
+        self._wrappers: list[object] = []
+        exits.watch(self.senders)
+
+    def request_finished(self) -> None:
+        """Send the request's spans promptly, where a sink has been quiet for a second. It does not wait."""
+        now = monotonic()
+        for sink in self.sinks:
+            sink.request_finished(now)
+
+    def job_finished(self) -> None:
+        """In a worker that its pool may end at any moment, wait briefly for the job's spans to be sent."""
+        with _job_guard:
+            start = monotonic()
+            healthy = [sender for sender in self.senders() if not sender.is_failing]
+            all_true([sender.flush(start, reports=False) for sender in healthy], start + exits.JOB_SECONDS)
+
+    def flush(self, timeout: float) -> bool:
+        deadline = monotonic() + timeout
+        return all_true([sender.flush(deadline) for sender in self.senders()], deadline)
+
+    def senders(self) -> list[exits.Sender]:
+        """Everything that may hold spans: bagtag's sinks, and the application's own processors."""
+        senders: list[exits.Sender] = [*self.sinks]
+        for router in self._routers:
+            senders += (*router.info.sinks, *router.external_processors)
+        return list(dict.fromkeys(senders))
+
+    def destinations(self) -> list[Sink]:
+        """Where bagtag sends the joined provider's spans now."""
+        return self._routers[-1].sinks if self._routers else []
+
+    def application_exporters(self) -> list[str]:
+        """The class names of the exporters that the joined provider has of its own."""
+        parts = self._routers[-1].info.parts if self._routers else ()
+        return [type(part).__name__ for part in parts if hasattr(part, "export")]
+
+    def hooks_for_others(self, provider: ProviderInfo) -> Hooks | None:
+        return hooks_for_others(provider, self.settings)
+
+    def watch(self, processor: SpanProcessor) -> ExternalProcessor:
+        if id(processor) not in self._external_processors:
+            self._external_processors[id(processor)] = ExternalProcessor(processor)
+        return self._external_processors[id(processor)]
 
     def after_fork(self) -> None:
-        for junction in self.junctions:
-            junction.after_fork()
+        for external in self._external_processors.values():
+            external.after_fork()
+
+    def join(self, provider: trace.TracerProvider) -> None:
+        """Stamp and send this provider's spans, and start bagtag's own on it."""
+        if provider is not self.provider:
+            self.provider = provider
+            if hasattr(provider, "set_provider") and hasattr(provider, "provider"):
+                self._join_wrapper(provider)
+            else:
+                self._add_router(provider)
+        self.update_routers()
+        self._runtime.tracer = provider.get_tracer(names.SCOPE, _version())
+
+    def global_provider_replaced(self, before: trace.TracerProvider | None) -> None:
+        """Called when the application has just set the global provider."""
+        with _guard, runtime.lock:
+            provider = trace.get_tracer_provider()
+            redirect_tracers()
+            if isinstance(before, DefaultTracerProvider):
+                before.give_way(provider)
+            if self.follows_global:
+                self.join(provider)
+
+    def update_routers(self) -> None:
+        for router in self._routers:
+            router.serve(self)
+
+    def close(self) -> None:
+        """Send what is queued, stop the threads and leave the providers."""
+        senders = self.senders()
+        for router in self._routers:
+            router.serve(None)
+        _drain_and_close(self.sinks, senders)
+        exits.forget(self.senders)
+        for external in self._external_processors.values():
+            external.release()
+        for wrapper in self._wrappers:
+            vars(wrapper).pop("set_provider", None)
+        for provider in (self.provider, trace.get_tracer_provider()):
+            if isinstance(provider, DefaultTracerProvider):
+                provider.retire()
+
+    def _join_wrapper(self, wrapper: Any) -> None:
+        """Logfire's provider wraps the SDK's, and swaps it for a new one each time that it is configured."""
+
+        def set_provider(inner: trace.TracerProvider) -> None:
+            type(wrapper).set_provider(wrapper, inner)
+            with _guard, runtime.lock:
+                self._add_router(inner)
+                self.update_routers()
+
+        wrapper.set_provider = set_provider
+        self._wrappers.append(wrapper)
+        self._add_router(wrapper.provider)
+
+    def _add_router(self, provider: trace.TracerProvider) -> None:
+        if hasattr(provider, "add_span_processor"):
+            router = RoutingSpanProcessor.on(
+                provider, made_by_bagtag=isinstance(provider, DefaultTracerProvider)
+            )
+            self._routers = [*(other for other in self._routers if other is not router), router]
+        elif not isinstance(provider, trace.NoOpTracerProvider):
+            warn_once(
+                "bagtag cannot stamp or send the spans of a %s, which takes no span processors",
+                type(provider).__name__,
+            )
 
 
-_now = Pipeline()
+def connect(current: Runtime, settings: Settings) -> None:
+    """Join the given provider, or the application's, or make one that gives way to the application's.
 
-
-def is_disabled() -> bool:
-    return (env.text("OTEL_SDK_DISABLED") or "").lower() == "true"
-
-
-def connect(current: Runtime, chosen: Settings) -> None:
-    """Join `tracer_provider`, or the application's, or make one that gives way to the application's.
-
-    Calling it again changes nothing, unless the provider or the variables are new. After
-    `export=False` no destination is added until `disconnect()`. A bad setting raises `SettingError`
-    and leaves everything as it was.
+    Calling it again changes nothing, unless the provider or the variables are new. A bad setting raises
+    `SettingError` and leaves everything as it was.
     """
-    with _lock:
-        if is_disabled():
+    with runtime.lock:
+        if settings.export.sdk_disabled:
             return
-        current.pipeline = _now
-        tracer_provider, export = chosen.options.tracer_provider, current.exports
-        variables = settings.fingerprint() if export else _now.variables
-        routes = _now.routes if variables == _now.variables else settings.routes()
-        provider = tracer_provider or (_now.provider if _now.given else trace.get_tracer_provider())
-        if type(provider) is trace.ProxyTracerProvider:
-            provider = trace.get_tracer_provider()  # The proxy may have been given after one was set.
-        if type(provider) is trace.ProxyTracerProvider:
-            provider = default_provider.DefaultTracerProvider()
-            provider.install()
+        pipeline = current.pipeline
+        if pipeline is not None and variables_of(pipeline.settings) == variables_of(settings):
+            sinks = pipeline.sinks
+        else:
+            sinks = sinks_for(settings) if current.exports else []
+        provider, follows_global = _choose_provider(pipeline, settings)
 
-        if provider is _now.provider and routes is _now.routes:
-            return
-        if _now.provider is None:
-            exits.watch(_senders)
-        retired = [] if routes is _now.routes else _now.routes
-        _now.variables, _now.routes = variables, routes
-        _now.given = provider is not trace.get_tracer_provider()
-        default_provider.on_replaced = _follow_global
-        _join(provider)
-        _close(retired)
+        if pipeline is None:
+            pipeline = current.pipeline = Pipeline(current, settings)
+        replaced = [sink for sink in pipeline.sinks if sink not in sinks]
+        pipeline.settings, pipeline.sinks, pipeline.follows_global = settings, sinks, follows_global
+        pipeline.join(provider)
+        _drain_and_close(replaced, replaced)
+
+
+def _choose_provider(pipeline: Pipeline | None, settings: Settings) -> tuple[trace.TracerProvider, bool]:
+    """The provider to join, and whether to move on to any that later becomes the global one."""
+    given, installed = settings.options.tracer_provider, trace.get_tracer_provider()
+    if given is not None and type(given) is not trace.ProxyTracerProvider:
+        return given, given is installed
+    if type(installed) is not trace.ProxyTracerProvider:
+        return installed, True
+    if pipeline is not None and isinstance(pipeline.provider, DefaultTracerProvider):
+        return pipeline.provider, True
+    provider = DefaultTracerProvider(settings.export.provider)
+    if not settings.is_switched_off("tracer_provider"):
+        provider.become_global()
+    return provider, True
+
+
+def disconnect(current: Runtime) -> None:
+    """Undo `connect`, which works again afterwards."""
+    with runtime.lock:
+        pipeline, current.pipeline = current.pipeline, None
+        current.tracer = trace.NoOpTracer()
+        if pipeline is not None:
+            pipeline.close()
+
+
+def flush(timeout: float = 10) -> bool:
+    """Whether every span that has ended has arrived, through the application's exporters too."""
+    pipeline = runtime.current.pipeline
+    return pipeline is None or pipeline.flush(timeout)
 
 
 def add_processor(processor: SpanProcessor) -> None:
     """Add a processor to whichever provider is joined, now or later, until `disconnect()`."""
-    with _lock:
-        _now.extras = [*_now.extras, processor]
-        _update()
+    with runtime.lock:
+        pipeline = runtime.current.pipeline
+        if pipeline is not None:
+            pipeline.extra_processors += (processor,)
+            pipeline.update_routers()
 
 
-def flush(timeout: float = 10) -> bool:
-    """Whether every span that has ended has arrived, through the application's exporters too.
-
-    It returns within `timeout` seconds. After a loss it is false until newer spans have got through.
-    """
-    deadline = monotonic() + timeout
-    answers = [sender.flush(deadline) for sender in _senders()]
-    return all_true(answers, deadline)
-
-
-def disconnect(current: Runtime) -> None:
-    """Send what is queued, stop the threads and leave the provider. `connect()` works again afterwards."""
-    global _now
-    with _lock:
-        old, _now = _now, Pipeline()
-        current.tracer = trace.NoOpTracer()
-        theirs: list[exits.Sender] = [each for junction in old.junctions for each in junction.neighbours]
-        for junction in old.junctions:
-            junction.use((), (), enabled=False)
-        _close(old.routes, *dict.fromkeys(theirs))
-        release_neighbours()
-        exits.forget(_senders)
-        for wrapper in old.wrappers:
-            vars(wrapper).pop("set_provider", None)
-        if isinstance(installed := trace.get_tracer_provider(), default_provider.DefaultTracerProvider):
-            installed.uninstall()
-
-
-def destinations() -> list[Destination]:
+def destinations() -> list[Sink]:
     """Where bagtag sends spans now. Each has `kind`, `address`, `dropped`, `failed` and `probe(timeout)`."""
-    return [each for junction in _planned()[-1:] for each in junction.destinations]
+    pipeline = runtime.current.pipeline
+    return [] if pipeline is None else pipeline.destinations()
 
 
 def application_exporters() -> list[str]:
     """The class names of the exporters that the joined provider has of its own."""
-    return [name for junction in _planned()[-1:] for name in junction.application_exporters]
+    pipeline = runtime.current.pipeline
+    return [] if pipeline is None else pipeline.application_exporters()
 
 
-def _planned() -> list[RoutingSpanProcessor]:
-    junctions = _now.junctions
-    for junction in junctions:
-        junction.refresh()
-    return junctions
+def is_disabled() -> bool:
+    return runtime.current.settings.export.sdk_disabled
 
 
-def _senders() -> list[exits.Sender]:
-    senders: list[exits.Sender] = [route.destination for route in _now.routes]
-    for junction in _planned():
-        senders += (*junction.destinations, *junction.neighbours)
-    return list(dict.fromkeys(senders))
+def _version() -> str | None:
+    try:
+        return metadata.version("bagtag")
+    except metadata.PackageNotFoundError:  # In a frozen program, say.
+        return None
 
 
-def _follow_global() -> None:
-    with _lock:
-        if _now.provider is not None and not _now.given:
-            _join(trace.get_tracer_provider())
-
-
-def _join(provider: Any) -> None:
-    known = provider is _now.provider
-    _now.provider = provider
-    if not known and hasattr(provider, "set_provider") and hasattr(provider, "provider"):
-        _join_wrapper(provider)
-    elif not known:
-        _attach(provider)
-    _update()
-    runtime.current.tracer = provider.get_tracer(names.SCOPE)
-
-
-def _join_wrapper(wrapper: Any) -> None:
-    """Logfire's provider wraps the SDK's, and swaps it for a new one each time that it is configured."""
-
-    def set_provider(inner: Any) -> None:
-        type(wrapper).set_provider(wrapper, inner)
-        with _guard, _lock:
-            _attach(inner)
-            _update()
-
-    wrapper.set_provider = set_provider
-    _now.wrappers.append(wrapper)
-    _attach(wrapper.provider)
-
-
-def _attach(provider: Any) -> None:
-    if hasattr(provider, "add_span_processor"):
-        junction = RoutingSpanProcessor.on(
-            provider, has_provider=not isinstance(provider, default_provider.DefaultTracerProvider)
-        )
-        _now.junctions = [*(other for other in _now.junctions if other is not junction), junction]
-    elif not isinstance(provider, trace.NoOpTracerProvider):
-        warn_once(
-            "bagtag cannot stamp or send the spans of a %s, which takes no span processors",
-            type(provider).__name__,
-        )
-
-
-def _update() -> None:
-    for junction in _now.junctions:
-        junction.use(_now.routes, _now.extras)
-
-
-def _close(routes: list[settings.Route], *others: exits.Sender) -> None:
-    exits.drain([*(route.destination for route in routes), *others])
-    for route in routes:
-        route.destination.close()
+def _drain_and_close(sinks: Sequence[Sink], senders: Sequence[exits.Sender]) -> None:
+    exits.drain(senders)
+    for sink in sinks:
+        sink.close()

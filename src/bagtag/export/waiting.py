@@ -12,19 +12,19 @@ THREAD_PREFIX = "bagtag-export-"
 
 
 class SignalSafeEvent:
-    """Wakes one waiting thread. Unlike an `Event`, it is safe to ring in a finalizer or signal handler."""
+    """Wakes one waiting thread. Unlike an `Event`, it is safe to set in a finalizer or signal handler."""
 
     def __init__(self) -> None:
-        self._silent = threading.Lock()
-        self._silent.acquire()
+        self._unset = threading.Lock()
+        self._unset.acquire()
 
-    def ring(self) -> None:
+    def set(self) -> None:
         with suppress(RuntimeError):
-            self._silent.release()
+            self._unset.release()
 
     def wait(self, deadline: float) -> None:
-        """Return once it has been rung, or at `deadline`, a `time.monotonic()` reading."""
-        self._silent.acquire(timeout=min(max(0, deadline - monotonic()), threading.TIMEOUT_MAX))
+        """Return once it has been set, or at `deadline`, a `time.monotonic()` reading."""
+        self._unset.acquire(timeout=min(max(0, deadline - monotonic()), threading.TIMEOUT_MAX))
 
 
 class Future(Generic[T]):
@@ -32,16 +32,20 @@ class Future(Generic[T]):
 
     def __init__(self) -> None:
         self._value: T | None = None
-        self._bell = SignalSafeEvent()
+        self._event = SignalSafeEvent()
+
+    @property
+    def is_set(self) -> bool:
+        return self._value is not None
 
     def set(self, value: T) -> None:
         self._value = value
-        self._bell.ring()
+        self._event.set()
 
     def wait(self, deadline: float) -> T | None:
         """The value, or `None` if there is none by `deadline`."""
         if self._value is None:
-            self._bell.wait(deadline)
+            self._event.wait(deadline)
         return self._value
 
 

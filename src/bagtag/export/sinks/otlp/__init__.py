@@ -1,10 +1,8 @@
 """OTLP destinations: which protocol, to where, from the standard variables."""
 
 import logging
-import os
 import threading
-from collections.abc import Callable, Sequence
-from importlib import import_module
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
@@ -12,7 +10,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from bagtag import env
-from bagtag.export.destination import Destination, ExportError
+from bagtag.export.destination import ExportError
 from bagtag.export.waiting import THREAD_PREFIX
 
 _PROTOCOLS = {"grpc": "grpc", "http/protobuf": "http", "http": "http"}
@@ -38,35 +36,6 @@ def parse_url(name: str, value: str, example: str) -> SplitResult:
 
 def printable(url: SplitResult) -> str:
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
-
-
-def destination(protocol: str | None = None) -> tuple[Destination, Callable[[], object]]:
-    """The destination that the variables describe, and a function that imports its exporter."""
-    protocol = protocol or env.choice(variable("PROTOCOL"), _PROTOCOLS, None)
-    name = variable("ENDPOINT")
-    value = env.text(name) or f"http://localhost:{_PORTS[protocol or 'http']}"
-    bare = "://" not in value
-    url = parse_url(name, f"https://{value}" if bare else value, "http://localhost:4318")
-    if protocol is None:
-        protocol = "grpc" if url.port == 4317 or (bare and url.port != 4318 and not url.path) else "http"
-    if bare and env.flag(variable("INSECURE"), url.hostname in ("localhost", "127.0.0.1", "::1")):
-        url = url._replace(scheme="http")
-    if protocol == "grpc":
-        url = url._replace(path="")
-    elif "TRACES" not in name:
-        url = url._replace(path=url.path.rstrip("/").removesuffix("/v1/traces") + "/v1/traces")
-
-    compressions = ["none", "gzip"] + ["deflate"] * (protocol == "http")
-    env.choice(variable("COMPRESSION"), dict.fromkeys(compressions), None)
-    for setting in map(variable, ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")):
-        if (path := env.text(setting)) and not os.path.exists(path):
-            raise env.SettingError(f"{setting} is {path!r}, which does not exist; set it to a PEM file")
-
-    def load() -> Any:
-        return import_module(f"bagtag.export.sinks.otlp.{protocol}")
-
-    address = printable(url) + " (gRPC)" * (protocol == "grpc")
-    return Destination("otlp", address, lambda: load().exporter(url.geturl())), load
 
 
 class RaisingExporter(SpanExporter):
