@@ -9,7 +9,7 @@ import httpx
 import pytest
 import requests
 from fastapi import BackgroundTasks, Depends, FastAPI, Request, WebSocket
-from opentelemetry import trace
+from opentelemetry import baggage, propagate, trace
 from opentelemetry.trace import SpanKind
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, StreamingResponse
@@ -17,7 +17,9 @@ from starlette.routing import Route
 from starlette.testclient import TestClient
 
 import bagtag
+from bagtag._setup import without_export
 from bagtag.asgi import RequestContextMiddleware
+from bagtag.instrumentors import LangChainInstrumentor
 from tests.support.echo import members
 from tests.support.services import seen
 
@@ -37,7 +39,7 @@ async def relay(request: Request):
     """Calls another host, with the headers that it was sent if it is asked to."""
     headers = dict(request.headers) if "forward" in request.query_params else {}
     async with httpx.AsyncClient(verify=False) as client:
-        with bagtag.request(tags="second"):
+        with bagtag.request(tags=() if "plain" in request.query_params else "second"):
             return JSONResponse((await client.get(request.query_params["url"], headers=headers)).json())
 
 
@@ -327,3 +329,29 @@ async def test_a_context_that_the_server_keeps_holds_no_request(bagtag_spans, ca
     scope = {"type": "http", "headers": []}
     await RequestContextMiddleware(app)(scope, receive, send)
     assert caplog.records[0].user_id == "u-2" and scope == {"type": "http", "headers": []}
+
+
+@pytest.mark.parametrize("theirs", ["k=" + "v" * 6000, "k=1,j=2,k=3", "k=%09v%20;p;p=1", "k=" + "v" * 8190])
+def test_other_peoples_baggage_goes_through_a_service_whole(bagtag_spans, build, echo, theirs):
+    bagtag.setup(trusted_hosts="localhost")
+    client, caller = build(), {"baggage": theirs, "x-request-id": "r-1"}
+    told = client.get("/relay", params={"url": echo.by_name, "plain": 1}, headers=caller).json()
+    assert sorted(set(told["baggage"].split(",")) - {"bagtag.request_id=r-1"}) == sorted(theirs.split(","))
+    assert "bagtag.request_id=r-1" in told["baggage"] or told["x-request-id"] == "r-1"
+    assert client.get("/", headers=caller).json()["baggage"]["k"] == members(theirs)["k"]
+
+
+@pytest.mark.parametrize("how", ["instrumentor", "shutdown", "fixture"])
+def test_a_middleware_keeps_its_baggage_filter(how):
+    def read(request):
+        return JSONResponse(dict(baggage.get_all(propagate.extract(request.headers))))
+
+    client = TestClient(RequestContextMiddleware(Starlette(routes=[Route("/", read)])))
+    if how == "instrumentor":
+        LangChainInstrumentor().instrument()
+    elif how == "fixture":
+        with without_export():
+            pass
+    else:
+        bagtag.shutdown()
+    assert set(client.get("/", headers=CALLER).json()) == {"bagtag.request_id", "theirs"}

@@ -215,3 +215,19 @@ def test_reused_headers_keep_nothing_of_the_last_request(spans):
 def test_inject_says_what_it_takes():
     with pytest.raises(TypeError, match="takes a dict of headers"):
         bagtag.inject([])
+
+
+@pytest.mark.parametrize("headers", [{}, {"baggage": "bagtag.request_id=r-2"}])
+def test_a_message_takes_nothing_from_the_request_around_it(headers):
+    with bagtag.request(user_id="u-1", tags="outer") as outer:
+        with bagtag.request(bagtag.extract(headers)) as context:
+            assert (context.user_id, context.tags, context.parent_id) == (None, (), None)
+            assert context.request_id != outer.request_id
+        with bagtag.request(RequestContext.EMPTY) as context:
+            assert context.user_id == "u-1"
+
+
+def test_tracestate_with_tabs_is_passed_on():
+    sent = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "\ta=1\t,\t b=2 \t"}
+    with bagtag.request(bagtag.extract(sent)):
+        assert bagtag.inject()["tracestate"] == "a=1,b=2"

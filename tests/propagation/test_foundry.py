@@ -11,6 +11,7 @@ from starlette.testclient import TestClient
 import bagtag
 from bagtag.asgi import RequestContextMiddleware
 from tests.support.processes import run_python
+from tests.support.services import seen
 
 PLATFORM = {"x-agent-foundry-call-id": "Call/+=" + "c" * 300, "x-agent-user-id": "foundry-user"}
 
@@ -119,4 +120,30 @@ def test_it_agrees_with_the_platforms_sdk():
         """,
         FOUNDRY_HOSTING_ENVIRONMENT="hosted",
         FOUNDRY_AGENT_SESSION_ID="s-1",
+    )
+
+
+@pytest.mark.parametrize(
+    ("headers", "expected"),
+    [
+        ({}, None),
+        ({"x-request-id": "mine"}, "mine"),
+        ({"x-request-id": "mine", "traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}, "1" * 32),
+    ],
+)
+def test_the_id_that_the_platforms_host_answers_with_is_the_requests(bagtag_spans, headers, expected):
+    core = pytest.importorskip("azure.ai.agentserver.core")
+    routes = [Route("/", lambda request: JSONResponse(seen()))]
+    client = TestClient(core.AgentServerHost(routes=routes, configure_observability=None))
+    response = client.get("/", headers=headers)
+    (request_id,) = response.headers.get_list("x-request-id")
+    assert request_id == response.json()["request_id"] == (expected or request_id)
+    assert {span.attributes["bagtag.request_id"] for span in bagtag_spans} == {request_id}
+
+    # A calling service's request goes on, and the host's answer is then the id of its trace.
+    caller = {"baggage": "bagtag.request_id=r-1", "traceparent": f"00-{'3' * 32}-{'2' * 16}-01"}
+    response = client.get("/", headers=caller)
+    assert (response.json()["request_id"], response.json()["trace_id"]) == (
+        "r-1",
+        response.headers["x-request-id"],
     )

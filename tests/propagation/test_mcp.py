@@ -1,6 +1,6 @@
 import asyncio
 import json
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 
 import pytest
 from mcp import Client, StdioServerParameters, stdio_client
@@ -87,3 +87,36 @@ async def test_a_subprocess_is_told_only_if_stdio_is_trusted(spans, hosts, expec
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 async def test_a_server_in_this_process_shares_the_request(spans, mode):
     assert users(await overlapping_calls(services.mcp_server(), mode=mode)) == USERS
+
+
+@pytest.mark.parametrize("transport", ["http", "sse", "stdio", "in-process"])
+async def test_a_shared_clients_callbacks_never_run_as_the_user_who_opened_it(ports, bagtag_spans, transport):
+    program, *args = services.command(services.run_mcp, "stdio")
+    server = {
+        "http": lambda: f"http://localhost:{ports['wary']}/mcp",
+        "sse": lambda: sse_client(f"http://localhost:{ports['sse']}/sse"),
+        "stdio": lambda: StdioServerParameters(command=program, args=args, env=environment()),
+        "in-process": services.mcp_server,
+    }[transport]()
+    progress, notifications = asyncio.Queue(), asyncio.Queue()
+
+    async def on_progress(*_):
+        progress.put_nowait(bagtag.current().user_id)
+
+    async def on_message(message):
+        if "list_changed" in repr(message):
+            notifications.put_nowait(bagtag.current().user_id)
+
+    async with AsyncExitStack() as stack:
+        with bagtag.request(user_id="first"):
+            client = await stack.enter_async_context(
+                Client(server, mode="legacy", message_handler=on_message)
+            )
+            assert bagtag.current().user_id == "first"
+        with bagtag.request(user_id="second"):
+            # The stream for notifications may still be connecting.
+            while notifications.empty():
+                await client.call_tool("chatter", progress_callback=on_progress)
+        # Only HTTP brings progress in the response to the call, and so can tell whose it is.
+        assert await progress.get() in (("second",) if transport == "http" else ("second", None))
+        assert await notifications.get() in ("second", None)

@@ -210,3 +210,37 @@ def test_each_call_has_the_baggage_of_its_moment(spans):
         assert bagtag.inject() == {"baggage": "bagtag.request_id=r-1,theirs=1"}
         otel.detach(token)
         assert bagtag.inject() == first == {"baggage": "bagtag.request_id=r-1"}
+
+
+@pytest.mark.parametrize(
+    ("propagators", "trace_goes", "theirs_goes"),
+    [
+        ("", True, True),
+        (" TraceContext ", True, False),
+        ("none", False, False),
+        ("unknown,baggage", True, True),
+    ],
+)
+def test_otel_propagators_says_what_goes_beside_the_request(
+    spans, echo, monkeypatch, propagators, trace_goes, theirs_goes
+):
+    monkeypatch.setenv("OTEL_PROPAGATORS", propagators)
+    bagtag.setup()
+    token = otel.attach(baggage.set_baggage("theirs", "1"))
+    with bagtag.request(**WHO), trace.get_tracer("test").start_as_current_span("call"):
+        told = requests.get(echo.by_name).json()
+    otel.detach(token)
+    assert ("traceparent" in told, "theirs" in members(told["baggage"])) == (trace_goes, theirs_goes)
+    assert members(told["baggage"])["user.id"] == "u 1"
+
+
+@pytest.mark.parametrize(("name", "header"), [("b3", "b3"), ("b3multi", "x-b3-traceid")])
+def test_another_trace_format_is_written_and_read(bagtag_spans, echo, monkeypatch, name, header):
+    pytest.importorskip("opentelemetry.propagators.b3")
+    monkeypatch.setenv("OTEL_PROPAGATORS", name)
+    bagtag.setup(trusted_hosts="localhost")
+    with bagtag.request(), trace.get_tracer("test").start_as_current_span("call"):
+        told, trace_id = requests.get(echo.by_name).json(), bagtag.trace_id()
+    assert trace_id in told[header] and trace_id in told.pop("traceparent")
+    with bagtag.request(bagtag.extract(told)):
+        assert bagtag.trace_id() == trace_id

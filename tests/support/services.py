@@ -86,7 +86,6 @@ def flask_app():
 
     _record_spans_and_logs()
     app = flask.Flask(__name__)
-    app.wsgi_app = bagtag.wsgi.RequestContextMiddleware(app.wsgi_app)
 
     @app.post("/<name>")
     def stream(name):
@@ -198,6 +197,12 @@ def mcp_server():
         return json.dumps(
             {**seen(), "wire": [request.meta and request.meta.get("baggage"), headers.get("baggage")]}
         )
+
+    @server.tool()
+    async def chatter(context: Context) -> str:
+        await context.report_progress(1)
+        await context.session.send_tool_list_changed()
+        return "done"
 
     return server
 

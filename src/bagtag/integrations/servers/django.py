@@ -16,7 +16,7 @@ from bagtag.propagation.trust import AutomaticPolicy
 def install(patches: Patches) -> None:
     automatic = AutomaticPolicy()
     asgi_middleware = asgi.automatic_middleware(lambda app: automatic.policy)
-    wrappers = {
+    wrappers: dict[str, Any] = {
         "django.core.handlers.wsgi:WSGIHandler.__call__": wsgi.automatic_middleware(automatic),
         "django.core.handlers.asgi:ASGIHandler.__call__": asgi_middleware,
         "django.test.client:ClientHandler.__call__": partial(_test_request, automatic),
