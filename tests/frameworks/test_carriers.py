@@ -38,6 +38,11 @@ class FrozenModel(pydantic.BaseModel, frozen=True):
 
 
 class Plain:
+    def __init__(self, request_context: Maybe = None):
+        self.request_context = request_context
+
+
+class Untyped:
     def __init__(self, request_context=None):
         self.request_context = request_context
 
@@ -102,7 +107,7 @@ def test_a_class_in_use_can_still_be_written_and_subclassed():
 
 
 @both
-@pytest.mark.parametrize(("schema", "start"), [(dict, {"request_context": None}), (Schema, {})])
+@pytest.mark.parametrize(("schema", "start"), [(dict, {"request_context": RequestContext()}), (Schema, {})])
 async def test_a_dict_is_the_runs_own_and_its_changes_reach_the_callers(agent, schema, start):
     shared = {"count": 0, "gone": 1, **start}
 
@@ -145,7 +150,9 @@ class HasItsOwn:
         {"a": 1},
         {"request_context": "mine"},
         HasItsOwn(),
-        Plain({"user_id": "x"}),
+        Untyped({"user_id": "x"}),
+        Untyped(),
+        {"request_context": None},
         SimpleNamespace(a=1),
     ],
 )

@@ -50,6 +50,11 @@ def context_of_task(task: Any) -> Context | None:
     return next((held for held in gc.get_referents(task) if type(held) is Context), None)
 
 
+def context_of_runner(runner: object) -> Context | None:
+    """The context that an `asyncio.Runner` runs its coroutines in, once it has one."""
+    return next((held for held in vars(runner).values() if type(held) is Context), None)
+
+
 def calling_frame(depth: int) -> FrameType | None:
     """The frame `depth` calls above the function that asks, or `None` if frames cannot be followed."""
     if not _CAN_FOLLOW_FRAMES:

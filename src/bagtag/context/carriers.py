@@ -1,70 +1,217 @@
 """Makes `request_context` on `deps` or `context` answer with the current run's context.
 
 One carrier may serve many runs at once, so it can be neither written nor copied. Instead its class
-gets a descriptor, which answers from the run that is reading.
+gets a descriptor, which answers from the run that is reading. `dict` cannot be given one, so a run
+gets a `RunDict` in place of a plain dict.
 """
 
 import inspect
-import sys
-import threading
-import typing
-from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import Enum
+from functools import cached_property
+from types import MethodType
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from bagtag.context.model import RequestContext
+from bagtag.compat.forks import new_lock
+from bagtag.context.declarations import Declared, declared_type
+from bagtag.context.model import CARRIER_FIELD, RequestContext, parse_claim
 from bagtag.context.scope import active_state
 
-FIELD = "request_context"
+FIELD = CARRIER_FIELD
 
-_MISSING: Any = object()
-_OURS, _UNTYPED, _THEIRS = range(3)
-_kinds: WeakKeyDictionary[type, int] = WeakKeyDictionary()
-_patched: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
-"""The classes that have the descriptor, and whether each had an attribute of that name before."""
-_lock = threading.Lock()
+_COMPARISONS = ("__eq__", "__ne__", "__hash__", "__lt__", "__le__", "__gt__", "__ge__")
+
+
+class _Absent(Enum):
+    """An enum, so that it is still itself when cloudpickle has copied a class with its descriptors."""
+
+    ABSENT = "absent"
+
+
+_ABSENT = _Absent.ABSENT
+
+_declared: WeakKeyDictionary[type, Declared] = WeakKeyDictionary()
+_patched: WeakKeyDictionary[type, None] = WeakKeyDictionary()
+_lock = new_lock()
+_suspended = ContextVar("bagtag.carriers_suspended", default=False)
+
+
+def prepare(carrier: Any, schema: Any = None) -> tuple[Any, RequestContext | None]:
+    """Returns the object to give to the run, and the context that the caller put in it.
+
+    The object is `None` if `carrier` does not take a context, and is to be left as it is.
+    """
+    if carrier is None:
+        return None, None
+    declared = _declared_by(type(carrier))
+    if isinstance(carrier, dict):
+        if declared is Declared.UNTYPED and isinstance(schema, type):
+            declared = _declared_by(schema)
+        value = carrier.get(FIELD)
+    else:
+        value = _attribute_of(carrier, declared)
+
+    if not isinstance(value, RequestContext):
+        if declared is not Declared.OURS:
+            return None, None
+        value = parse_claim(value) if isinstance(value, dict) else None
+    if type(carrier) in (dict, RunDict):
+        return RunDict(carrier), value or None
+    if _install(type(carrier)):
+        return carrier, value or None
+    return None, value or None
+
+
+def fill(carrier: object, context: RequestContext) -> None:
+    """Give a run's own dict its context. Any other carrier asks the run each time that it is read."""
+    if type(carrier) is RunDict:
+        carrier[FIELD] = context
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """A `with` block in which every carrier shows only what the application stored, for serialising one."""
+    token = _suspended.set(True)
+    try:
+        yield
+    finally:
+        _suspended.reset(token)
+
+
+def release() -> None:
+    """Put every class back as it was."""
+    with _lock:
+        while _patched:
+            cls, _ = _patched.popitem()
+            for name, attribute in list(vars(cls).items()):
+                if isinstance(attribute, _Replacement) and attribute.inherited:
+                    type.__delattr__(cls, name)
+                elif isinstance(attribute, _Replacement):
+                    type.__setattr__(cls, name, attribute.original)
+
+
+def _declared_by(cls: type) -> Declared:
+    declared = _declared.get(cls)
+    if declared is None:
+        declared = _declared[cls] = declared_type(cls, FIELD)
+    return declared
+
+
+def _attribute_of(carrier: object, declared: Declared) -> object:
+    if declared is Declared.OTHER:
+        attribute = inspect.getattr_static(type(carrier), FIELD, None)
+        if isinstance(attribute, property | cached_property):
+            return None  # It is the application's own, and reading it may do something.
+    try:
+        return getattr(carrier, FIELD, None)
+    except Exception:
+        return None
 
 
 def _running(carrier: object) -> RequestContext | None:
+    """The context of the innermost run here that was given `carrier`."""
     state = active_state()
-    if state is not None:
+    if state is not None and not _suspended.get():
         for candidate, run in state.carriers:
             if candidate is carrier:
-                return run.context  # type: ignore[no-any-return]
+                return run.context
     return None
 
 
-class _Field:
-    """Stands in for a class's `request_context`. Outside the carrier's own runs, it changes nothing."""
+def _install(cls: type) -> bool:
+    """Returns false for a built-in class, which cannot be changed."""
+    if cls in _patched:
+        return True
+    replacements = _FOR_DICTS if issubclass(cls, dict) else _FOR_OBJECTS
+    with _lock:
+        for name, replacement in replacements.items():
+            original = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), _ABSENT)
+            if isinstance(original, _Replacement) or not replacement.is_needed_for(original):
+                continue
+            try:
+                type.__setattr__(cls, name, replacement(original, inherited=name not in vars(cls)))
+            except TypeError:
+                return False
+        _patched[cls] = None
+    return True
 
-    def __init__(self, original: Any) -> None:
-        self._original = original
-        self._stores = inspect.isdatadescriptor(original)
+
+class _Replacement:
+    """Stands in a class for one of its attributes. Outside the carrier's own runs, it changes nothing."""
+
+    def __init__(self, original: Any, *, inherited: bool) -> None:
+        self.original = original
+        self.inherited = inherited
+
+    @staticmethod
+    def is_needed_for(original: object) -> bool:
+        return True
+
+
+class _Field(_Replacement):
+    """`request_context` itself."""
 
     def __get__(self, carrier: object, owner: type | None = None) -> Any:
         if carrier is not None:
             if (context := _running(carrier)) is not None:
                 return context
-            if not self._stores and FIELD in getattr(carrier, "__dict__", ()):
+            if not inspect.isdatadescriptor(self.original) and FIELD in getattr(carrier, "__dict__", ()):
                 return carrier.__dict__[FIELD]
-        if self._original is _MISSING:
+        if self.original is _ABSENT:
             raise AttributeError(FIELD)
-        if hasattr(type(self._original), "__get__"):
-            return self._original.__get__(carrier, owner)
-        return self._original
+        if hasattr(type(self.original), "__get__"):
+            return self.original.__get__(carrier, owner)
+        return self.original
 
     def __set__(self, carrier: object, value: object) -> None:
-        if self._stores:
-            self._original.__set__(carrier, value)
+        if inspect.isdatadescriptor(self.original):
+            self.original.__set__(carrier, value)
         else:
             carrier.__dict__[FIELD] = value
 
     def __delete__(self, carrier: object) -> None:
-        if self._stores:
-            self._original.__delete__(carrier)
-        elif carrier.__dict__.pop(FIELD, _MISSING) is _MISSING:
+        if inspect.isdatadescriptor(self.original):
+            self.original.__delete__(carrier)
+        elif carrier.__dict__.pop(FIELD, _ABSENT) is _ABSENT:
             raise AttributeError(FIELD)
+
+
+class _Method(_Replacement):
+    def __get__(self, carrier: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if carrier is None else MethodType(self, carrier)
+
+    def __call__(self, carrier: object, /, *args: Any, **kwargs: Any) -> Any:
+        return self.original(carrier, *args, **kwargs)
+
+
+class _Comparison(_Method):
+    """Equality, hashing and ordering go by the stored value, so that a carrier is the same key in a run."""
+
+    @staticmethod
+    def is_needed_for(original: object) -> bool:
+        # pydantic's and the built-in types' own methods never read the attribute.
+        return inspect.isfunction(original) and not str(original.__module__).startswith("pydantic.")
+
+    def __call__(self, carrier: object, /, *args: Any, **kwargs: Any) -> Any:
+        with suspended():
+            return self.original(carrier, *args, **kwargs)
+
+
+class _Lookup(_Method):
+    """`[key]` and `get` of the application's own kind of dict."""
+
+    def __call__(self, carrier: object, /, *args: Any, **kwargs: Any) -> Any:
+        if args and type(args[0]) is str and args[0] == FIELD and (context := _running(carrier)):
+            return context
+        return self.original(carrier, *args, **kwargs)
+
+
+_FOR_COMPARING: dict[str, type[_Replacement]] = dict.fromkeys(_COMPARISONS, _Comparison)
+_FOR_OBJECTS = {FIELD: _Field, **_FOR_COMPARING}
+_FOR_DICTS = {"__getitem__": _Lookup, "get": _Lookup, **_FOR_COMPARING}
 
 
 class RunDict(dict[Any, Any]):
@@ -77,8 +224,14 @@ class RunDict(dict[Any, Any]):
         # C code, such as pydantic's, reads a dict's storage directly.
         dict.update(self, shared)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return dict
+
     def __getitem__(self, key: Any) -> Any:
-        return self.get(key) if key == FIELD else self.shared[key]
+        if key == FIELD and not _suspended.get():
+            return _running(self) or dict.get(self, FIELD)
+        return self.shared[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         dict.__setitem__(self, key, value)
@@ -91,25 +244,44 @@ class RunDict(dict[Any, Any]):
             del self.shared[key]
 
     def __contains__(self, key: object) -> bool:
-        return key == FIELD or key in self.shared
+        return key in self.shared or (key == FIELD and not _suspended.get())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter({**self.shared, FIELD: None})
+        return iter(self._keys())
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self._keys())
 
     def __len__(self) -> int:
-        return len(self.shared) + (FIELD not in self.shared)
+        return len(self._keys())
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is RunDict:
+            other = other.shared
+        return self.shared == other or self.copy() == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
 
     # dict's own versions of these would go past the methods above.
-    if not typing.TYPE_CHECKING:
-        keys, items, values, __eq__ = Mapping.keys, Mapping.items, Mapping.values, Mapping.__eq__
-        update, setdefault, popitem = MutableMapping.update, MutableMapping.setdefault, MutableMapping.popitem
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return (_running(self) or super().get(FIELD)) if key == FIELD else self.shared.get(key, default)
+    if not TYPE_CHECKING:
+        get, keys, items, values = Mapping.get, Mapping.keys, Mapping.items, Mapping.values
+        update, setdefault = MutableMapping.update, MutableMapping.setdefault
 
     def pop(self, key: Any, *default: Any) -> Any:
-        super().pop(key, None)
-        return self[key] if key == FIELD else self.shared.pop(key, *default)
+        if key == FIELD:
+            return self.get(key)
+        dict.pop(self, key, None)
+        return self.shared.pop(key, *default)
+
+    def popitem(self) -> tuple[Any, Any]:
+        for key in reversed(self.shared):
+            if key != FIELD:
+                return key, self.pop(key)
+        raise KeyError("popitem(): dictionary is empty")
 
     def clear(self) -> None:
         for key in list(self):
@@ -122,94 +294,9 @@ class RunDict(dict[Any, Any]):
         self.update(other)
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self.copy(),)
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A pickle or a deep copy is one of the caller's dict."""
+        return dict, (), None, None, iter(self.shared.copy().items())
 
-
-def prepare(carrier: Any, schema: Any = None) -> tuple[Any, RequestContext | None]:
-    """Returns the object to give to the run, and the context that the caller put in it.
-
-    The object is `None` if `carrier` does not take a context, and is to be left as it is.
-    """
-    if carrier is None:
-        return None, None
-    if isinstance(carrier, dict):
-        if FIELD not in carrier and not (isinstance(schema, type) and _annotation(schema)):
-            return None, None
-        kind = _kind(schema) if isinstance(schema, type) else _UNTYPED
-        value = carrier.get(FIELD)
-    else:
-        kind = _kind(type(carrier))
-        value = getattr(carrier, FIELD, None if kind == _OURS else _MISSING)
-    if kind == _OURS and isinstance(value, dict):
-        value = RequestContext.model_validate(value)  # It came as JSON, through a server.
-    if not isinstance(value, RequestContext) and (value is not None or kind == _THEIRS):
-        return None, None  # The application has a `request_context` of its own.
-    if isinstance(carrier, dict):
-        return RunDict(carrier), value or None
-    return carrier if _install(type(carrier)) else None, value or None
-
-
-def fill(carrier: object, context: RequestContext) -> None:
-    """Give a run's own dict its context. Any other carrier asks the run each time that it is read."""
-    if type(carrier) is RunDict:
-        carrier[FIELD] = context
-
-
-def _annotation(cls: type) -> tuple[Any, type] | None:
-    for base in cls.__mro__:
-        if FIELD in (annotations := _annotations(base)):
-            return annotations[FIELD], base
-    return None
-
-
-def _annotations(cls: type) -> dict[str, Any]:
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
-
-        return inspect.get_annotations(cls, format=Format.FORWARDREF)
-    return inspect.get_annotations(cls)
-
-
-def _kind(cls: type) -> int:
-    """Whether the class declares the field with bagtag's type, with another one, or with none."""
-    if (kind := _kinds.get(cls)) is None:
-        annotation, base = _annotation(cls) or (Any, cls)
-        holder = type("holder", (), {"__annotations__": {FIELD: annotation}, "__module__": base.__module__})
-        try:
-            hint = typing.get_type_hints(holder)[FIELD]
-        except (NameError, AttributeError, TypeError):  # A name that is imported for type checking only.
-            kind = _OURS if "RequestContext" in str(annotation) else _THEIRS
-        else:
-            options = (hint, *typing.get_args(hint))
-            if any(isinstance(option, type) and RequestContext in option.__mro__ for option in options):
-                kind = _OURS
-            else:
-                kind = _UNTYPED if hint in (Any, object, Any | None, object | None) else _THEIRS
-        _kinds[cls] = kind
-    return kind
-
-
-def _install(cls: type) -> bool:
-    if cls in _patched:
-        return True
-    with _lock, suppress(TypeError):  # Built-in types cannot be changed.
-        original = next((vars(base)[FIELD] for base in cls.__mro__ if FIELD in vars(base)), _MISSING)
-        if not isinstance(original, _Field):
-            had_its_own = FIELD in vars(cls)
-            type.__setattr__(cls, FIELD, _Field(original))
-            _patched[cls] = had_its_own
-        return True
-    return False
-
-
-def release() -> None:
-    """Take the descriptor off every class."""
-    with _lock:
-        while _patched:
-            cls, had_its_own = _patched.popitem()
-            if isinstance(field := vars(cls).get(FIELD), _Field):
-                if had_its_own:
-                    type.__setattr__(cls, FIELD, field._original)
-                else:
-                    type.__delattr__(cls, FIELD)
+    def _keys(self) -> dict[Any, Any]:
+        return self.shared if _suspended.get() else {**self.shared, FIELD: None}

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from opentelemetry.context import Context
 from pydantic import (
-    VERSION,
     BaseModel,
     ConfigDict,
     Field,
     PrivateAttr,
     SerializationInfo,
     SerializerFunctionWrapHandler,
+    ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
@@ -35,6 +35,7 @@ from bagtag.context.origins import (
 from bagtag.context.store import Owner, RequestStores, Store
 
 CALL_ID_HEADER = "x-agent-foundry-call-id"
+CARRIER_FIELD = "request_context"
 MARKS = "marks"
 """The key under which JSON says which of a context's values are only claims."""
 
@@ -76,10 +77,8 @@ class RequestContext(BaseModel):
         >>> context = bagtag.RequestContext(user_id=123, tags="beta", metadata={"tenant": "t-1"})
     """
 
-    # Before 2.14, pydantic cannot dump an instance of an unbuilt model, as LangChain does with a carrier.
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=VERSION >= "2.14"
-    )
+    # No `defer_build`: pydantic would build it under a lock, which a fork at that moment leaves held.
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
     EMPTY: ClassVar[RequestContext]
     """The context outside any request: falsy, with every field unset."""
@@ -140,20 +139,24 @@ class RequestContext(BaseModel):
             return None
         if value.tzinfo is None:
             return value.replace(tzinfo=UTC)
-        return value.astimezone(UTC)
+        try:
+            return value.astimezone(UTC)
+        except OverflowError:
+            raise ValueError("is out of range") from None
 
     @model_validator(mode="wrap")
     @classmethod
     def _read_marks(cls, data: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
         if not isinstance(data, dict):
             return validate(data)
-        if MARKS in data:
-            context = validate({name: value for name, value in data.items() if name != MARKS})
-            _private(context)["_origins"] = from_marks(data[MARKS])
-        else:
-            context = validate(data)
-        if info.field_name is not None:
+        fields = {name: value for name, value in data.items() if name != MARKS}
+        if info.field_name == CARRIER_FIELD or info.context is _CLAIM:
+            context = validate(_valid_fields(fields))
             _private(context)["_made_by"] = MadeBy.JSON
+        else:
+            context = validate(fields)
+        if MARKS in data:
+            _private(context)["_origins"] = from_marks(data[MARKS])
         return context
 
     # With a return type, pydantic would publish that type in place of the model's schema.
@@ -210,6 +213,7 @@ class RequestContext(BaseModel):
 
 
 _MERGED = object()
+_CLAIM = object()
 _set = object.__setattr__
 
 UNSET: dict[str, Any] = dict.fromkeys(RequestContext.model_fields) | {
@@ -248,6 +252,20 @@ def with_fields(context: RequestContext, **changes: Any) -> RequestContext:
 def restore(fields: Mapping[str, Any], origins: Origins = NO_ORIGINS) -> RequestContext:
     """Validate a context that bagtag wrote itself. Merging may have taken it past the size limits."""
     return construct_unvalidated(RequestContext.model_validate(fields, context=_MERGED).__dict__, origins)
+
+
+def parse_claim(fields: dict[Any, Any]) -> RequestContext:
+    """The context that JSON in a carrier describes. A caller may have written it, so it never raises."""
+    return RequestContext.model_validate(fields, context=_CLAIM)
+
+
+def _valid_fields(fields: dict[Any, Any]) -> dict[str, Any]:
+    known = {name: value for name, value in fields.items() if name in UNSET}
+    try:
+        return RequestContext(**known).__dict__
+    except ValidationError as error:
+        invalid = {problem["loc"][0] for problem in error.errors()}
+    return RequestContext(**{name: known[name] for name in known.keys() - invalid}).__dict__
 
 
 def origins_of(context: RequestContext) -> Origins:

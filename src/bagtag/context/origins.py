@@ -50,7 +50,7 @@ class MadeBy(Enum):
     MESSAGE = "message"
     """It was read from a message's headers, and takes nothing from its surroundings."""
     JSON = "json"
-    """pydantic parsed it as a field of another model, so a caller may have written it."""
+    """It was parsed from JSON in a carrier, so a caller may have written it."""
 
 
 def to_marks(origins: Origins) -> list[str]:

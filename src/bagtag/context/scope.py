@@ -193,6 +193,8 @@ class Scope:
             state.open_scopes -= 1
             if not state.open_scopes:
                 state.outer = None
+                if state.on_end is not None:
+                    state.on_end()
 
 
 class GeneratorScope(Scope):
@@ -308,6 +310,14 @@ def _active_among_generators(scope: Scope | None) -> Scope | None:
     if running is not None and (scope is None or scope is running or scope.within is not running):
         return running.inner
     return scope
+
+
+def as_it_applies() -> tuple[Scope | None, Context]:
+    """The scope and OpenTelemetry context that apply here, in a form that means the same anywhere.
+
+    A new task or job is given these, since it could not tell a generator's body from its reader.
+    """
+    return active(), fixed(OTEL.get())
 
 
 def active_state() -> State | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
@@ -60,6 +60,9 @@ class State:
     server_span: Span | None = None
     called_by_service = False
     """Whether the request id came in another process's baggage, so that a run there may have asked."""
+
+    on_end: Callable[[], object] | None = None
+    """Is called when the last of `open_scopes` has ended."""
 
     _request: State | None = None
 
