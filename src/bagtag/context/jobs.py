@@ -19,25 +19,24 @@ _SLACK = 1024
 class QueueLog:
     """Which request put each item in one queue, and which have tried to take one. It needs no lock."""
 
-    __slots__ = ("_last_taker", "_limit", "_takers", "put_by")
+    __slots__ = ("_limit", "_takers", "last_taker", "put_by")
 
     def __init__(self) -> None:
         self.put_by: dict[int, list[State]] = {}
         """By the item's id. The same object may be in the queue several times."""
         self._takers: WeakSet[State] = WeakSet()
-        self._last_taker: State | None = None
+        self.last_taker: State | None = None
         self._limit = _SLACK
 
-    def note_put(self, item: object, state: State, queue: Any) -> None:
-        self.put_by.setdefault(id(item), []).append(state.request)
-        if len(self.put_by) > self._limit:
+    def note_put(self, item: object, request: State, queue: Any) -> None:
+        put_by = self.put_by
+        put_by.setdefault(id(item), []).append(request)
+        if len(put_by) > self._limit:
             self._forget_all_but(queue.qsize())
 
-    def note_try(self, state: State) -> None:
-        request = state.request
-        if request is not self._last_taker:
-            self._last_taker = request
-            self._takers.add(request)
+    def note_try(self, request: State) -> None:
+        self.last_taker = request
+        self._takers.add(request)
 
     def forget(self, item: object, position: int = 0) -> State | None:
         """`item` has left the queue, or never got in. Returns the request that put it there."""
@@ -49,13 +48,13 @@ class QueueLog:
             self.put_by.setdefault(id(item), requests)
         return request
 
-    def note_taken(self, item: object, state: State | None) -> None:
-        """Leave the current request if it is over, and `item` is another request's job."""
-        putter = self.forget(item)
-        if putter is None or state is None or not state.has_ended or putter in self._takers:
-            return
-        if not _is_own(putter, state):
-            leave_request(state)
+    def note_taken(self, putter: State, taker: State) -> None:
+        """Work in `taker` has taken an item from another request. Decide whose it is from now on."""
+        if putter.connection is not None and putter.connection is (taker.connection or taker):
+            # One task of a WebSocket receives the messages, and hands them to another.
+            move_to(putter, inbound=putter.inbound)
+        elif taker.has_ended and putter not in self._takers and not _is_own(putter, taker):
+            move_to(None, inbound=taker.inbound)
 
     def _forget_all_but(self, waiting: int) -> None:
         """Items can leave unseen, as when the application empties the queue's own deque."""
@@ -78,12 +77,14 @@ def _is_own(putter: State, taker: State) -> bool:
     return ours.request_id in (theirs.request_id, theirs.parent_id)
 
 
-class Left(Scope):
-    """The scope of work that has left its request. It lasts for the rest of the task or job."""
+class Moved(Scope):
+    """The scope of work that has left the request that it began in, for the rest of its task or job."""
 
 
-def leave_request(state: State) -> None:
-    """Go on in no request. Work that a caller began is still a caller's, and never passes for a worker."""
-    scope = Left(None, Context(), inbound=state.inbound)
-    scope.outer = SCOPE.get()
-    switch(scope, scope.otel)
+def move_to(state: State | None, *, inbound: bool) -> None:
+    """Go on in `state`, or in no request. Work that a caller began stays a caller's if `inbound` is set."""
+    otel = Context() if state is None else state.into(Context())
+    scope = Moved(state, otel, borrowed=True, inbound=inbound)
+    outer = SCOPE.get()
+    scope.outer = outer.outer if type(outer) is Moved else outer
+    switch(scope, otel)

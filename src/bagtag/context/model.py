@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from opentelemetry.context import Context
 from pydantic import (
+    VERSION,
     BaseModel,
     ConfigDict,
     Field,
@@ -38,6 +40,13 @@ CALL_ID_HEADER = "x-agent-foundry-call-id"
 CARRIER_FIELD = "request_context"
 MARKS = "marks"
 """The key under which JSON says which of a context's values are only claims."""
+
+
+_building = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # pydantic builds a model under a lock, which a fork at that moment would leave held in the child.
+    os.register_at_fork(before=_building.acquire, after_in_parent=_building.release)
+    os.register_at_fork(after_in_child=_building.release)
 
 
 class RequestLocals(RequestStores):
@@ -77,8 +86,11 @@ class RequestContext(BaseModel):
         >>> context = bagtag.RequestContext(user_id=123, tags="beta", metadata={"tenant": "t-1"})
     """
 
-    # No `defer_build`: pydantic would build it under a lock, which a fork at that moment leaves held.
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+    # Building the model loads pydantic's plugins, which can take longer than all of `setup()`. Before
+    # 2.14, pydantic cannot dump an instance of an unbuilt model, as LangChain does with a carrier.
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=VERSION >= "2.14"
+    )
 
     EMPTY: ClassVar[RequestContext]
     """The context outside any request: falsy, with every field unset."""
@@ -168,6 +180,11 @@ class RequestContext(BaseModel):
             fields[MARKS] = marks
         return fields
 
+    @classmethod
+    def model_rebuild(cls, **options: Any) -> bool | None:
+        with _building:
+            return super().model_rebuild(**options)
+
     def child(self) -> RequestContext:
         """A context for the same user and session, with a new request id and this one as its parent."""
         fields = {**self.__dict__, "request_id": new_id(), "parent_id": self.request_id, "created_at": now()}
@@ -243,6 +260,19 @@ def construct_unvalidated(
     return context
 
 
+def context_of(given: Mapping[str, Any]) -> RequestContext:
+    """`RequestContext(**given)`, for `request()`: it need not wait for pydantic to build the model."""
+    if not given.keys() <= values.CLEANERS.keys():
+        return RequestContext(**given)
+    fields = {**UNSET, "created_at": now()}
+    for name, value in given.items():
+        try:
+            fields[name] = values.CLEANERS[name](value)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    return construct_unvalidated(fields)
+
+
 def with_fields(context: RequestContext, **changes: Any) -> RequestContext:
     """`context` with values that are already clean. It keeps its origins and its request's stores."""
     fields = {**context.__dict__, **changes}
@@ -287,7 +317,8 @@ def tenant_of(context: RequestContext) -> str | None:
 
 def proven_user(context: RequestContext) -> str | None:
     """The user, unless that is only a label."""
-    if origins_of(context).get("user_id") is Origin.LABEL:
+    origins = origins_of(context)
+    if origins and origins.get("user_id") is Origin.LABEL:
         return None
     return context.user_id
 
@@ -301,7 +332,7 @@ def proven_session(context: RequestContext) -> str | None:
 
 
 def owner_of(context: RequestContext) -> Owner:
-    return Owner(tenant_of(context), proven_user(context))
+    return tenant_of(context), proven_user(context)
 
 
 def _private(context: RequestContext) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from bagtag.context.model import (
     RequestContext,
     RequestLocals,
     construct_unvalidated,
+    context_of,
     locals_of,
     maker_of,
     origins_of,
@@ -186,7 +187,7 @@ def request(context: RequestContext | None = None, **fields: Any) -> Request:
         context = None
     if not fields:
         return Request(context)
-    given = RequestContext(**fields)
+    given = context_of(fields)
     if context is not None:
         given = _laid_over(context, given, fields)
     return Request(given, dated="created_at" in fields)

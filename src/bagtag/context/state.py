@@ -58,6 +58,8 @@ class State:
     config_is_claim = False
     """Whether the caller wrote the framework's whole configuration."""
     server_span: Span | None = None
+    connection: State | None = None
+    """For a turn on a WebSocket, the state of the connection."""
     called_by_service = False
     """Whether the request id came in another process's baggage, so that a run there may have asked."""
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from cachetools import TTLCache
@@ -136,24 +136,19 @@ sessions = StoreCache()
 """Contexts work without `setup()`, so these belong to the process."""
 
 
-class Owner(NamedTuple):
-    """Whose a store is."""
-
-    tenant: str | None
-    user: str | None
-
-    def adds_to(self, earlier: Owner) -> bool:
-        """Whether this says more than `earlier` does, and contradicts none of it."""
-        return self != earlier and earlier.tenant in (None, self.tenant) and earlier.user in (None, self.user)
+Owner = tuple[str | None, str | None]
+"""The tenant and the user whose a store is."""
 
 
-NOBODY = Owner(None, None)
+def _adds_to(owner: Owner, earlier: Owner) -> bool:
+    """Whether `owner` says more than `earlier` does, and contradicts none of it."""
+    return owner != earlier and earlier[0] in (None, owner[0]) and earlier[1] in (None, owner[1])
 
 
 class RequestStores:
     """The stores of one request, which may serve several users. A pickle of it is empty."""
 
-    owner = NOBODY
+    owner: Owner = (None, None)
     """The first tenant and user that the request turned out to be for."""
     _private: StoreCache | None = None
     _first: Store
@@ -174,16 +169,15 @@ class RequestStores:
 
     def lend_to(self, owner: Owner) -> None:
         """A block or run within the request is for `owner`. The first such starts from what is stored."""
-        if owner.adds_to(self.owner):
-            with _lock:
-                stored = self._pass_to(owner)
-                if stored is not None and self._private is not None:
-                    self._private.get(owner).copy_from(stored)
+        if not _adds_to(owner, self.owner):
+            return
+        with _lock:
+            stored = self._pass_to(owner)
+            if stored is not None and self._private is not None:
+                self._private.get(owner).copy_from(stored)
 
     def hand_to(self, owner: Owner, session: str | None) -> None:
         """The request itself has turned out to be `owner`'s. The first such takes over its store."""
-        if not owner.adds_to(self.owner):
-            return
         with _lock:
             stored = self._pass_to(owner)
             if stored is None or self._private is None:
@@ -199,7 +193,7 @@ class RequestStores:
     def _pass_to(self, owner: Owner) -> Store | None:
         """Note the new owner, and return the store of the one before, if this is the first to follow it."""
         earlier = self.owner
-        if not owner.adds_to(earlier):
+        if not _adds_to(owner, earlier):
             return None
         self.owner = owner
         if self._private is None:

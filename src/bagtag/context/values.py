@@ -1,6 +1,6 @@
 """Turns field values, as people pass them, into the one form that a context holds."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from typing import Any, NoReturn
 from uuid import UUID
@@ -104,3 +104,8 @@ ID_FIELDS = (
     "parent_id",
     "call_id",
 )
+CLEANERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(ID_FIELDS, clean_id),
+    "tags": clean_tags,
+    "metadata": clean_metadata,
+}

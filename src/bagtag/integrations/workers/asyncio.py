@@ -10,10 +10,10 @@ from bagtag.compat.cpython import context_of_runner, context_of_task
 from bagtag.compat.functions import wraps_preserving_kind
 from bagtag.compat.otel_context import OTEL
 from bagtag.compat.patching import Patches
-from bagtag.context.jobs import Left, leave_request
+from bagtag.context.jobs import Moved, move_to
 from bagtag.context.scope import SCOPE, Visit, active_state, as_it_applies, generator_scopes, switch
 from bagtag.context.state import State
-from bagtag.integrations.workers.queues import log_of, noting_gets, noting_puts
+from bagtag.integrations.workers.queues import note_try, noting_gets, noting_puts
 
 _SUBMITTER = "_bagtag_submitter"
 
@@ -22,8 +22,8 @@ Method = Callable[..., Any]
 
 def install(patches: Patches) -> None:
     # `put` and `get` end by calling these two.
-    patches.replace("asyncio.queues:Queue.put_nowait", lambda put: noting_puts(put, asyncio.LifoQueue))
-    patches.replace("asyncio.queues:Queue.get_nowait", lambda get: noting_gets(get, asyncio.LifoQueue))
+    patches.replace("asyncio.queues:Queue.put_nowait", noting_puts)
+    patches.replace("asyncio.queues:Queue.get_nowait", noting_gets)
     patches.replace("asyncio.queues:Queue.get", _on_behalf_of_the_caller)
     patches.replace("asyncio.runners:Runner.run", _in_the_submitters_request)
     patches.replace("asyncio.base_events:BaseEventLoop.create_task", _in_the_request_that_applies)
@@ -37,9 +37,8 @@ def _on_behalf_of_the_caller(original: Method) -> Method:
 
     def get(self: asyncio.Queue[Any]) -> Coroutine[Any, Any, Any]:
         state = active_state()
-        if state is None or (log := log_of(self, asyncio.LifoQueue)) is None:
+        if state is None:
             return original(self)  # type: ignore[no-any-return]
-        log.note_try(state)
         try:
             caller = asyncio.current_task()
         except RuntimeError:  # No loop is running yet.
@@ -48,20 +47,23 @@ def _on_behalf_of_the_caller(original: Method) -> Method:
 
     @wraps(original)
     async def take(jobs: asyncio.Queue[Any], caller: asyncio.Task[Any] | None, state: State) -> Any:
+        if jobs.empty():
+            note_try(jobs, state)  # It may time out before it gets as far as `get_nowait`.
         item = await original(jobs)
-        if type(SCOPE.get()) is Left and caller is not None and caller is not asyncio.current_task():
+        scope = SCOPE.get()
+        if type(scope) is Moved and caller is not None and caller is not asyncio.current_task():
             context = context_of_task(caller)
             if context is not None:
                 with suppress(RuntimeError):  # The two tasks share one context.
-                    context.run(_leave_if_still_in, state)
+                    context.run(_follow, state, scope)
         return item
 
     return wraps_preserving_kind(get, original)  # type: ignore[no-any-return]
 
 
-def _leave_if_still_in(state: State) -> None:
-    if active_state() is state:
-        leave_request(state)
+def _follow(earlier: State, moved: Moved) -> None:
+    if active_state() is earlier:
+        move_to(moved.state, inbound=moved.inbound)
 
 
 def _in_the_submitters_request(original: Method) -> Method:

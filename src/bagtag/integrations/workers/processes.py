@@ -16,7 +16,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from bagtag.compat.otel_context import BAGGAGE_KEY, OTEL, with_values
 from bagtag.compat.patching import Patches
-from bagtag.context.jobs import leave_request
+from bagtag.context.jobs import move_to
 from bagtag.context.scope import Scope, Visit, active, active_state, is_inbound
 from bagtag.context.state import State
 from bagtag.integrations.workers.threads import POOL_METHODS, in_no_request, submit_wrapped
@@ -138,7 +138,7 @@ def _leaving_an_ended_request(original: Method) -> Method:
         item = original(*args, **kwargs)
         scope = active()
         if isinstance(scope, _Forked) and scope.ended and scope.state is not None:
-            leave_request(scope.state)
+            move_to(None, inbound=scope.state.inbound)
         return item
 
     return get

@@ -1,62 +1,77 @@
 """A job that has outlived its request leaves it when it takes another request's job from a `queue.Queue`."""
 
-import queue
 from abc import ABCMeta
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, Literal
 
 from bagtag.compat.patching import Patches
 from bagtag.context.jobs import QueueLog
-from bagtag.context.scope import active_state
+from bagtag.context.scope import active
+from bagtag.context.state import State
 
-_LOG = "_bagtag_log"
+LOG = "_bagtag_log"
+"""The attribute in which a queue keeps its `QueueLog`."""
 
 Method = Callable[..., Any]
 
 
 def install(patches: Patches) -> None:
     # `put_nowait` and `get_nowait` call these, and the other kinds of queue inherit them.
-    patches.replace("queue:Queue.put", lambda put: noting_puts(put, queue.LifoQueue))
-    patches.replace("queue:Queue.get", lambda get: noting_gets(get, queue.LifoQueue))
+    patches.replace("queue:Queue.put", noting_puts)
+    patches.replace("queue:Queue.get", noting_gets)
     patches.replace("queue:SimpleQueue", _subclass_that_notes)
 
 
-def log_of(jobs: object, stack: type | tuple[()]) -> QueueLog | None:
-    """The queue's log, made if need be. A `stack` has none: it is how pools keep their connections."""
-    attributes = jobs.__dict__
-    if _LOG not in attributes:
-        attributes.setdefault(_LOG, None if isinstance(jobs, stack) else QueueLog())
-    return attributes[_LOG]  # type: ignore[no-any-return]
+def new_log(jobs: object) -> QueueLog | Literal[False]:
+    """A LIFO queue gets none: it is how pools keep their connections."""
+    is_stack = any(base.__name__ == "LifoQueue" for base in type(jobs).__mro__)
+    return vars(jobs).setdefault(LOG, not is_stack and QueueLog())  # type: ignore[no-any-return]
 
 
-def noting_puts(original: Method, stack: type | tuple[()] = ()) -> Method:
+def note_try(jobs: object, state: State) -> None:
+    log = getattr(jobs, LOG, None)
+    if log is None:
+        log = new_log(jobs)
+    if log and log.last_taker is not state.request:
+        log.note_try(state.request)
+
+
+def noting_puts(original: Method) -> Method:
     @wraps(original)
     def put(self: Any, item: object, *args: Any, **kwargs: Any) -> Any:
-        state = active_state()
-        if state is None or (log := log_of(self, stack)) is None:
-            return original(self, item, *args, **kwargs)
-        # Another thread may take the item before `original` has returned.
-        log.note_put(item, state, self)
+        scope = active()
+        log = None
+        if scope is not None and scope.state is not None:
+            log = getattr(self, LOG, None)
+            if log is None:
+                log = new_log(self)
+            if log:
+                # Another thread may take the item before `original` has returned.
+                log.note_put(item, scope.state.request, self)
         try:
-            return original(self, item, *args, **kwargs)
+            return original(self, item, *args, **kwargs) if args or kwargs else original(self, item)
         except BaseException:
-            log.forget(item, -1)
+            if log:
+                log.forget(item, -1)
             raise
 
     return put
 
 
-def noting_gets(original: Method, stack: type | tuple[()] = ()) -> Method:
+def noting_gets(original: Method) -> Method:
     @wraps(original)
     def get(self: Any, *args: Any, **kwargs: Any) -> Any:
-        state = active_state()
-        if state is not None and (log := log_of(self, stack)) is not None:
-            log.note_try(state)
-        item = original(self, *args, **kwargs)
-        log = self.__dict__.get(_LOG)
-        if log is not None and log.put_by:
-            log.note_taken(item, state)
+        scope = active()
+        state = None if scope is None else scope.state
+        if state is not None:
+            note_try(self, state)
+        item = original(self, *args, **kwargs) if args or kwargs else original(self)
+        log = getattr(self, LOG, None)
+        if log and log.put_by:
+            putter = log.forget(item)
+            if state is not None and putter is not None and putter is not state:
+                log.note_taken(putter, state)
         return item
 
     return get
