@@ -1,9 +1,11 @@
 """asyncio: workers that read a `Queue`, a `Runner` that is reused, and tasks started beside a generator."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import inspect
+from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
+from types import CodeType
 from typing import Any
 
 from bagtag.compat.cpython import context_of_runner, context_of_task
@@ -21,49 +23,63 @@ Method = Callable[..., Any]
 
 
 def install(patches: Patches) -> None:
+    get = inspect.unwrap(asyncio.Queue.get).__code__
+    following = partial(_following_new_tasks, get)
     # `put` and `get` end by calling these two.
     patches.replace("asyncio.queues:Queue.put_nowait", noting_puts)
     patches.replace("asyncio.queues:Queue.get_nowait", noting_gets)
-    patches.replace("asyncio.queues:Queue.get", _on_behalf_of_the_caller)
+    patches.replace("asyncio.queues:Queue.get", _noting_waits)
     patches.replace("asyncio.runners:Runner.run", _in_the_submitters_request)
-    patches.replace("asyncio.base_events:BaseEventLoop.create_task", _in_the_request_that_applies)
-    patches.after_import(
-        "uvloop", lambda: patches.replace("uvloop:Loop.create_task", _in_the_request_that_applies)
-    )
+    patches.replace("asyncio.base_events:BaseEventLoop.create_task", following)
+    patches.after_import("uvloop", lambda: patches.replace("uvloop:Loop.create_task", following))
 
 
-def _on_behalf_of_the_caller(original: Method) -> Method:
-    """`wait` and `wait_for` may run `get()` in a task of its own, though the job is the caller's."""
+def _noting_waits(original: Method) -> Method:
+    """A `get` that times out never gets as far as `get_nowait`, but it is a try all the same."""
 
-    def get(self: asyncio.Queue[Any]) -> Coroutine[Any, Any, Any]:
-        state = active_state()
-        if state is None:
-            return original(self)  # type: ignore[no-any-return]
-        try:
-            caller = asyncio.current_task()
-        except RuntimeError:  # No loop is running yet.
-            caller = None
-        return take(self, caller, state)
-
-    @wraps(original)
-    async def take(jobs: asyncio.Queue[Any], caller: asyncio.Task[Any] | None, state: State) -> Any:
-        if jobs.empty():
-            note_try(jobs, state)  # It may time out before it gets as far as `get_nowait`.
-        item = await original(jobs)
-        scope = SCOPE.get()
-        if type(scope) is Moved and caller is not None and caller is not asyncio.current_task():
-            context = context_of_task(caller)
-            if context is not None:
-                with suppress(RuntimeError):  # The two tasks share one context.
-                    context.run(_follow, state, scope)
-        return item
+    def get(self: asyncio.Queue[Any]) -> Any:
+        if self.empty() and (state := active_state()) is not None:
+            note_try(self, state)
+        return original(self)
 
     return wraps_preserving_kind(get, original)  # type: ignore[no-any-return]
 
 
-def _follow(earlier: State, moved: Moved) -> None:
-    if active_state() is earlier:
-        move_to(moved.state, inbound=moved.inbound)
+def _following_new_tasks(queue_get: CodeType, original: Method) -> Method:
+    @wraps(original)
+    def create_task(self: asyncio.AbstractEventLoop, coro: Any, **options: Any) -> Any:
+        if generator_scopes:
+            with Visit(*as_it_applies()):
+                task = original(self, coro, **options)
+        else:
+            task = original(self, coro, **options)
+        # `wait` and `wait_for` run `get()` in a task of its own, though the job is the caller's.
+        if getattr(coro, "cr_code", None) is queue_get and (state := active_state()) is not None:
+            follow = partial(_follow, asyncio.current_task(self), state)
+            if task.done():  # It was started eagerly.
+                follow(task)
+            else:
+                task.add_done_callback(follow)
+        return task
+
+    return create_task
+
+
+def _follow(caller: asyncio.Task[Any] | None, state: State, getter: asyncio.Task[Any]) -> None:
+    """If taking a job moved `getter` out of `state`, move its caller too."""
+
+    def move() -> None:
+        if isinstance(moved, Moved) and active_state() is state:
+            move_to(moved.state, inbound=moved.inbound)
+
+    getters_context = context_of_task(getter)
+    moved = None if getters_context is None else getters_context.get(SCOPE)
+    if not isinstance(moved, Moved) or caller is None:
+        return
+    if caller is asyncio.current_task():
+        move()
+    elif (callers_context := context_of_task(caller)) is not None:
+        callers_context.run(move)
 
 
 def _in_the_submitters_request(original: Method) -> Method:
@@ -90,14 +106,3 @@ def _pass_request_to(runner: asyncio.Runner) -> None:
     if scope is not last_scope or (scope is not None and otel is not last_otel):
         with suppress(RuntimeError):  # The runner is running, and is about to say so.
             context.run(switch, scope, otel)
-
-
-def _in_the_request_that_applies(original: Method) -> Method:
-    @wraps(original)
-    def create_task(*args: Any, **kwargs: Any) -> Any:
-        if not generator_scopes:
-            return original(*args, **kwargs)
-        with Visit(*as_it_applies()):
-            return original(*args, **kwargs)
-
-    return create_task
