@@ -241,6 +241,7 @@ _WORKERS = (
         module=".workers.apscheduler",
         after_import="apscheduler",
         package="apscheduler",
+        versions=">=3.9,<4",
     ),
     Integration(
         name="celery",
