@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from bagtag.propagation.headers import extract as extract
     from bagtag.propagation.headers import inject as inject
     from bagtag.propagation.inbound import identify as identify
-    from bagtag.tracing.runs import trace_id as trace_id
+    from bagtag.context.runs import trace_id as trace_id
 
 _HOMES = {
     "Agent": "agent.agent",
@@ -49,7 +49,7 @@ _HOMES = {
     "request": "context.request",
     "setup": "_setup",
     "shutdown": "_setup",
-    "trace_id": "tracing.runs",
+    "trace_id": "context.runs",
 }
 
 if not TYPE_CHECKING:

@@ -15,6 +15,7 @@ SESSION_ID: Final = "session.id"
 THREAD_ID: Final = "gen_ai.conversation.id"
 TAGS: Final = "bagtag.tags"
 METADATA_PREFIX: Final = "bagtag.metadata."
+TENANT: Final = METADATA_PREFIX + "tenant"
 
 ID_FIELDS: Final = {
     "request_id": REQUEST_ID,
@@ -53,6 +54,7 @@ NODE_STEP: Final = "bagtag.node.step"
 # On a model call's span.
 PROMPT_NAME: Final = "bagtag.prompt.name"
 PROMPT_VERSION: Final = "bagtag.prompt.version"
+CACHE_WRITE_1H_TOKENS: Final = "bagtag.usage.cache_write_1h.input_tokens"
 FROM_CACHE: Final = "bagtag.from_cache"
 """True if the framework's own cache answered, so that no provider was asked or paid."""
 
@@ -104,6 +106,13 @@ RETRIEVAL_QUERY: Final = "gen_ai.retrieval.query.text"
 RETRIEVAL_DOCUMENTS: Final = "gen_ai.retrieval.documents"
 PAUSE_QUESTION: Final = "bagtag.pause.question"
 RESUME_ANSWER: Final = "bagtag.resume.answer"
+
+# On the span that carries feedback.
+FEEDBACK_REQUEST_ID: Final = "bagtag.feedback.request_id"
+FEEDBACK_NAME: Final = "bagtag.feedback.name"
+FEEDBACK_VALUE: Final = "bagtag.feedback.value"
+FEEDBACK_COMMENT: Final = "bagtag.feedback.comment"
+FEEDBACK_USER_ID: Final = "bagtag.feedback.user_id"
 
 # A score, as an event.
 EVALUATION_EVENT: Final = "gen_ai.evaluation.result"

@@ -22,10 +22,10 @@ from bagtag.context.model import (
     provenance_of,
     tenant_of,
 )
-from bagtag.context.scope import Snapshot, current
+from bagtag.context.runs import Watch, current_run_scope, sources
+from bagtag.context.scope import Snapshot, current, is_inbound
 from bagtag.context.streams import bind_to
 from bagtag.integrations import activation
-from bagtag.tracing.runs import Watch, current_run, is_inbound, sources
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -125,20 +125,20 @@ class Agent:
             raise TypeError("deps= and context= are the same argument; give one of them")
         carrier, adapter = context if deps is None else deps, self._native.adapter
         activation.require(adapter.integration)
-        given, enclosing, outer, base = sources(carriers.prepare(carrier)[1])
+        given, enclosing, _, _ = sources(carriers.prepare(carrier)[1])
         merged = merge(given, enclosing)
         if merged.user_id is None and options.get("user_id"):
             merged = merged.model_copy(update={"user_id": options["user_id"]})
         # A thread that a run inferred is that run's own, though it may be handed back to name its pause.
         names_thread = not provenance_of(merged) & Provenance.THREAD_INFERRED or (
-            resuming and current_run() is None
+            resuming and current_run_scope() is None
         )
         thread_id = adapter.thread_in(options) or (merged.thread_id if names_thread else None)
         supplied = any(
             source is not None and source.request_id == merged.request_id for source in (given, enclosing)
         )
         request_id = merged.request_id if supplied else None
-        return adapter, ResumeRequest(merged, thread_id, request_id, carrier, is_inbound(outer, base))
+        return adapter, ResumeRequest(merged, thread_id, request_id, carrier, is_inbound())
 
     def _turn(self, prompt: Any, options: dict[str, Any]) -> tuple[Adapter, Call]:
         adapter, resumer = self._who(options, resuming=False)

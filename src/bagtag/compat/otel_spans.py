@@ -5,7 +5,7 @@ any change once a span is ending. Each shortcut here is tried on a real span at 
 public fallback.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -100,6 +100,17 @@ def rename(span: AnySpan, name: str, kind: SpanKind | None = None) -> None:
 
 def is_open(span: AnySpan) -> bool:
     return isinstance(span, trace.Span) and span.is_recording()
+
+
+def before_end(span: trace.Span, callback: Callable[[], object]) -> None:
+    """Call `callback` when its owner ends `span`. No processor hears of a span that is not sampled."""
+
+    def end(*args: Any, **kwargs: Any) -> None:
+        vars(span).pop("end", None)
+        callback()
+        span.end(*args, **kwargs)
+
+    vars(span)["end"] = end
 
 
 def set_note(span: AnySpan, note: object) -> None:

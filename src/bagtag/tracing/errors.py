@@ -1,54 +1,82 @@
 """What an exception means for a span, and how much of it may be recorded."""
 
+from dataclasses import dataclass
 from traceback import walk_tb
-from typing import Any
+from typing import Final
 
-from pydantic import ValidationError
+from opentelemetry.trace import Span, StatusCode
 
+from bagtag import names
+from bagtag.compat import otel_spans
+from bagtag.context.scope import active_state
+from bagtag.guard import Guard
 from bagtag.registry import INTEGRATIONS
-from bagtag.tracing import content
+from bagtag.tracing import current, error_text
+from bagtag.tracing.error_text import WITHHELD
+from bagtag.tracing.payloads import cut_text
+from bagtag.tracing.policy import MaskError, Policy
 
-COMPLETED, INTERRUPTED, CANCELLED, FAILED = "completed", "interrupted", "cancelled", "failed"
+COMPLETED: Final = "completed"
+INTERRUPTED: Final = "interrupted"
+CANCELLED: Final = "cancelled"
+FAILED: Final = "failed"
 
 _CONTROL_FLOW = {name: outcome for row in INTEGRATIONS.values() for name, outcome in row.control_flow.items()}
 
-_PROVIDERS = ("openai", "anthropic", "google", "groq", "mistralai", "cohere", "botocore", "ollama", "litellm")
-_FRAMEWORKS = ("langchain", "langgraph", "deepagents", "pydantic", "mcp")
-_QUOTING_NAMES = (
-    *("Validation", "Parser", "ParseError", "StructuredOutput", "InvalidUpdate", "ToolInvocation"),
-    *("ToolRetryError", "ToolFailedError", "ModelRetry", "UnexpectedModelBehavior", "ModelAPIError"),
-)
-_WITHHELD = "[message withheld: it may quote content]"
-_MAX_MESSAGE, _MAX_FRAMES, _MAX_CAUSES = 1024, 40, 4
+_MAX_MESSAGE_BYTES = 1024
+_MAX_FRAMES = 40
+_MAX_CAUSES = 4
+
+_describing = Guard("describing a failure")
+
+
+@dataclass(frozen=True)
+class Description:
+    status: str
+    event: dict[str, str]
+    """The attributes of the `exception` event."""
+    withheld: bool
+    """Whether values were left out of the message because content is off."""
 
 
 def outcome_of(error: BaseException) -> str:
+    """Frameworks pause, hand off and cancel by raising, and none of those is a failure."""
     if isinstance(error, BaseExceptionGroup):
         outcomes = {outcome_of(inner) for inner in error.exceptions}
         return next(outcome for outcome in (FAILED, INTERRUPTED, CANCELLED, COMPLETED) if outcome in outcomes)
-    if not isinstance(error, Exception):
-        return CANCELLED
     for cls in type(error).__mro__:
         if outcome := _CONTROL_FLOW.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}"):
             return outcome
-    return FAILED
+    return FAILED if isinstance(error, Exception) else CANCELLED
 
 
-def describe(error: BaseException) -> tuple[str, dict[str, Any]]:
-    """The status description, and the attributes of the `exception` event."""
-    chain = [error]
-    while len(chain) <= _MAX_CAUSES and (cause := _cause(chain[-1])) is not None and cause not in chain:
-        chain.append(cause)
-    messages = [_message(link, chain[index + 1 :]) for index, link in enumerate(chain)]
+def record(span: Span, error: BaseException, policy: Policy | None = None) -> None:
+    """Mark an open span as failed by `error`. The default policy is that of the current request."""
+    status = None
+    with _describing:
+        otel_spans.set_attributes(span, {names.ERROR_TYPE: type_name(error)})
+        description = describe(error, policy or current.policy_for(active_state()))
+        status = description.status
+        span.add_event("exception", description.event)
+        if description.withheld:
+            otel_spans.set_attributes(span, {names.ERROR_WITHHELD: True})
+    span.set_status(StatusCode.ERROR, status)
+
+
+def describe(error: BaseException, policy: Policy) -> Description:
+    chain = chain_of(error)
+    messages = [_message(link, policy) for link in chain]
     traces = [
         f"Traceback (most recent call last):\n{_frames(link)}{type_name(link)}: {message}\n"
         for link, message in zip(chain, messages, strict=True)
     ]
-    return f"{type(error).__name__}: {messages[0]}", {
+    event = {
         "exception.type": type_name(error),
         "exception.message": messages[0],
         "exception.stacktrace": "\nwhich led to:\n\n".join(reversed(traces)),
     }
+    withheld = not policy.capture and WITHHELD in messages[0]
+    return Description(f"{type(error).__name__}: {messages[0]}", event, withheld)
 
 
 def type_name(error: BaseException) -> str:
@@ -56,10 +84,23 @@ def type_name(error: BaseException) -> str:
     return cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
 
 
+def chain_of(error: BaseException) -> list[BaseException]:
+    """The error and its causes. One that `from None` hides is left out, as a traceback leaves it out."""
+    chain = [error]
+    while len(chain) <= _MAX_CAUSES:
+        cause = _cause(chain[-1])
+        if cause is None or any(cause is link for link in chain):
+            break
+        chain.append(cause)
+    return chain
+
+
 def _cause(error: BaseException) -> BaseException | None:
     if isinstance(error, BaseExceptionGroup):
         return error.exceptions[0]
-    return error.__cause__ or error.__context__
+    if error.__cause__ is not None or error.__suppress_context__:
+        return error.__cause__
+    return error.__context__
 
 
 def _frames(error: BaseException) -> str:
@@ -71,32 +112,12 @@ def _frames(error: BaseException) -> str:
     return "".join(lines[-_MAX_FRAMES:])
 
 
-def _message(error: BaseException, causes: list[BaseException]) -> str:
-    message = str(error)
-    if not content.enabled():
-        if isinstance(error, ValidationError):
-            problems = (f"{'.'.join(map(str, item['loc']))}: {item['type']}" for item in error.errors())
-            message = f"{error.title} is invalid: {'; '.join(problems)}"
-        elif _quotes_content(error):
-            status = getattr(error, "status_code", None)
-            message = f"status {status} {_WITHHELD}" if isinstance(status, int) else _WITHHELD
-        else:
-            # The application's own error may repeat the one that it caught.
-            for cause in filter(_quotes_content, causes):
-                for quoted in (repr(cause), str(cause)):
-                    if quoted:
-                        message = message.replace(quoted, _WITHHELD)
-    return message[:_MAX_MESSAGE].encode(errors="replace").decode()
-
-
-def _quotes_content(error: BaseException) -> bool:
-    for cls in type(error).__mro__:
-        if cls.__module__.startswith(_PROVIDERS) or any(name in cls.__name__ for name in _QUOTING_NAMES):
-            return True
-    if hasattr(error, "status_code") and hasattr(error, "body"):
-        return True
-    # Libraries refuse a bad message or reply with a plain ValueError that shows it.
-    if isinstance(error, ValueError | KeyError | TypeError | NotImplementedError):
-        frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-        return bool(frames) and frames[-1].f_globals.get("__name__", "").startswith(_PROVIDERS + _FRAMEWORKS)
-    return False
+def _message(error: BaseException, policy: Policy) -> str:
+    try:
+        message = str(error) if policy.capture else error_text.without_values(error)
+    except Exception:  # The exception's own `__str__` is broken, and its frames are still worth having.
+        return WITHHELD
+    try:
+        return cut_text(policy.mask(message), _MAX_MESSAGE_BYTES)
+    except MaskError:
+        return WITHHELD

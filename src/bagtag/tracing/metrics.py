@@ -1,14 +1,106 @@
-"""The GenAI duration and token metrics."""
+"""The GenAI duration and token metrics, which are recorded for every run, sampled or not."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+from importlib.metadata import version
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from opentelemetry.metrics import MeterProvider, get_meter_provider
+from opentelemetry.util.types import AttributeValue
+
+from bagtag import names, runtime
 from bagtag.runtime import Runtime
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.metrics import MeterProvider as SdkMeterProvider
+
+    from bagtag.tracing.operations import Operation
+
+_SHORT = [0.01 * 2**power for power in range(14)]
+_HISTOGRAMS = {
+    names.MODEL_DURATION_METRIC: ("s", "How long a request to a model took.", _SHORT),
+    names.FIRST_CHUNK_METRIC: ("s", "How long a model took to begin its streamed reply.", _SHORT),
+    names.TOOL_DURATION_METRIC: ("s", "How long a tool call took.", _SHORT),
+    names.TOKEN_METRIC: ("{token}", "The tokens that a request used.", [4**power for power in range(14)]),
+    names.AGENT_DURATION_METRIC: ("s", "How long an agent ran.", [0.1 * 2**power for power in range(13)]),
+    names.WORKFLOW_DURATION_METRIC: (
+        "s",
+        "How long a workflow ran.",
+        [1, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200],
+    ),
+}
+
+
+class Instruments:
+    """The histograms of one meter provider."""
+
+    def __init__(self, provider: MeterProvider, *, is_global: bool) -> None:
+        self.provider = provider
+        self._is_global = is_global
+        meter = provider.get_meter(names.SCOPE, version("bagtag"))
+        self._histograms = {
+            name: meter.create_histogram(name, unit, description, explicit_bucket_boundaries_advisory=buckets)
+            for name, (unit, description, buckets) in _HISTOGRAMS.items()
+        }
+
+    def record(
+        self, operation: Operation, name: str, value: float, labels: Mapping[str, AttributeValue]
+    ) -> None:
+        # A library's own metrics go to the global provider, and must not be counted twice there.
+        if not (self._is_global and name in operation.own_metrics):
+            self._histograms[name].record(value, labels)
+
+    def record_duration(
+        self,
+        operation: Operation,
+        name: str,
+        labels: Mapping[str, AttributeValue],
+        started: float,
+        error_type: str | None,
+    ) -> None:
+        if error_type is not None:
+            labels = {**labels, names.ERROR_TYPE: error_type}
+        self.record(operation, name, perf_counter() - started, labels)
 
 
 class Metrics:
-    """The instruments."""
+    """Chooses the provider: the application's, which it may set at any time, or else bagtag's own."""
+
+    def __init__(self, own_provider: SdkMeterProvider | None = None) -> None:
+        self.own_provider = own_provider
+        self._seen: MeterProvider | None = None
+        self._instruments: Instruments | None = None
+
+    def instruments(self) -> Instruments | None:
+        provider = get_meter_provider()
+        if provider is not self._seen:
+            if is_real(provider):
+                self._instruments = Instruments(provider, is_global=True)
+            elif self.own_provider is not None:
+                self._instruments = Instruments(self.own_provider, is_global=False)
+            else:
+                self._instruments = None
+            self._seen = provider
+        return self._instruments
+
+
+def is_real(provider: MeterProvider) -> bool:
+    """The API's own providers record nothing, and stand in until the application sets one."""
+    return not type(provider).__module__.startswith("opentelemetry.metrics")
+
+
+def instruments() -> Instruments | None:
+    """`None` while metrics are off."""
+    metrics = runtime.current.metrics
+    return None if metrics is None else metrics.instruments()
 
 
 def start(runtime: Runtime) -> None:
     """Set `runtime.metrics` from its settings. Called at each `setup()`."""
+    if runtime.metrics is None:
+        runtime.metrics = Metrics()
 
 
 def flush(runtime: Runtime, timeout: float) -> None:
@@ -17,3 +109,4 @@ def flush(runtime: Runtime, timeout: float) -> None:
 
 def stop(runtime: Runtime) -> None:
     """Undo `start`."""
+    runtime.metrics = None

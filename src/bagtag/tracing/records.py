@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from bagtag.context.labels import Labels
 from bagtag.context.model import RequestContext
 from bagtag.tracing.pauses import Pause
 
@@ -91,6 +92,16 @@ class Usage:
     cache_read_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
+    cache_write_1h_tokens: int | None = None
+    """The part of the cache writes that is kept for an hour, which costs more."""
+
+
+@dataclass(slots=True)
+class Node:
+    """One node of a graph or workflow. `step` counts the graph's rounds, as the framework does."""
+
+    name: str
+    step: int | None = None
 
 
 @dataclass(slots=True)
@@ -108,6 +119,10 @@ class ModelRequest:
     prompt_version: int | str | None = None
     messages: Messages | None = None
     tools: Callable[[], Iterable[ToolDefinition]] | None = None
+    node: Node | None = None
+    """The node that the call stands for, if that has no span of its own."""
+    span_name: str | None = None
+    """What the application named the call. It takes the model's place in the span's name."""
 
 
 @dataclass(slots=True)
@@ -122,6 +137,8 @@ class ModelResponse:
     """In seconds. Leave it out if `ModelCall.first_chunk()` was called."""
     from_cache: bool = False
     """The framework's own cache answered, so `usage` was not billed again."""
+    error: str | None = None
+    """The type of a failure that the provider reported in a reply."""
     dimensions: int | None = None
     """The length of each embedding."""
     messages: Callable[[], Iterable[Message]] | None = None
@@ -133,6 +150,8 @@ class ToolCall:
     name: str
     id: str | None = None
     arguments: Content | None = None
+    node: Node | None = None
+    span_name: str | None = None
 
 
 @dataclass(slots=True)
@@ -154,14 +173,6 @@ class Document:
     id: str | None = None
     metadata: Mapping[str, Any] | None = None
     score: float | None = None
-
-
-@dataclass(slots=True)
-class Node:
-    """One node of a graph or workflow. `step` counts the graph's rounds, as the framework does."""
-
-    name: str
-    step: int | None = None
 
 
 @dataclass(slots=True)
@@ -187,7 +198,7 @@ class RunInfo:
     thread_id: object = None
     user_id: object = None
     session_id: object = None
-    labels: RequestContext | None = None
+    labels: Labels | None = None
     """A user, session, tags and metadata from a config, which may have come from a client."""
     carrier: object = None
     given: RequestContext | None = None

@@ -1,40 +1,45 @@
 """Puts the current request on every span, whoever makes it."""
 
-from itertools import islice
 from typing import Any
 
-from opentelemetry.context import Context, create_key
-from opentelemetry.sdk.trace import Span, SpanProcessor
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import ReadableSpan, Span
 from pydantic_core import to_json
 
 from bagtag import names
+from bagtag.compat import otel_spans
+from bagtag.compat.otel_context import OTEL
 from bagtag.context.masking import masked
-from bagtag.context.model import Provenance, RequestContext, provenance_of
-from bagtag.context.scope import State, active_state
-from bagtag.tracing import dedupe
+from bagtag.context.model import RequestContext
+from bagtag.context.provenance import thread_is_generated
+from bagtag.context.scope import state_for
+from bagtag.context.state import State
+from bagtag.tracing import dedupe, native, outgoing
+from bagtag.tracing.current import SpanNote, operation_in, scope_of
 
 MAX_METADATA_ATTRIBUTES = 32
 
-OWN_KEY = create_key("bagtag.attributes")
-"""In the context that one of bagtag's spans starts from: its attributes, to be set with the stamp."""
+put = otel_spans.set_attributes
 
 
 def attributes_of(state: State) -> dict[str, Any]:
     """The attributes that every span of this request gets. Do not change the dict."""
-    if state.stamp is None:
-        state.stamp = _attributes(state.context)
-    return state.stamp
+    stamp = state.stamp
+    if stamp is None:
+        stamp = state.stamp = _attributes(state.context)
+    return stamp
 
 
 def _attributes(context: RequestContext) -> dict[str, Any]:
-    fields = context.__dict__
+    fields = vars(context)
     attributes = {name: fields[field] for field, name in names.ID_FIELDS.items() if fields[field] is not None}
-    if provenance_of(context) & Provenance.THREAD_GENERATED:
-        del attributes[names.THREAD_ID]
+    if thread_is_generated(context):
+        attributes.pop(names.THREAD_ID, None)
     if context.tags:
         attributes[names.TAGS] = context.tags
     if context.metadata:
-        for key, value in islice(masked(context.metadata).items(), MAX_METADATA_ATTRIBUTES):
+        for key, value in _metadata(context)[:MAX_METADATA_ATTRIBUTES]:
             if isinstance(value, str | float) or (isinstance(value, int) and -(2**63) <= value < 2**63):
                 attributes[names.METADATA_PREFIX + key] = value
             elif value is not None:
@@ -42,57 +47,86 @@ def _attributes(context: RequestContext) -> dict[str, Any]:
     return attributes
 
 
+def _metadata(context: RequestContext) -> list[tuple[str, Any]]:
+    """The tenant always gets an attribute of its own, since that decides where a span is sent."""
+    items = list(masked(context.metadata).items())
+    if len(items) > MAX_METADATA_ATTRIBUTES:
+        items.sort(key=lambda item: item[0] != "tenant")
+    return items
+
+
 def more_metadata(context: RequestContext) -> str | None:
     """The metadata that has no attribute of its own, as JSON."""
     if len(context.metadata) <= MAX_METADATA_ATTRIBUTES:
         return None
-    return to_json(dict(islice(masked(context.metadata).items(), MAX_METADATA_ATTRIBUTES, None))).decode()
+    return to_json(dict(_metadata(context)[MAX_METADATA_ATTRIBUTES:])).decode()
 
 
-def put(span: Any, attributes: dict[str, Any]) -> None:
-    """Set attributes, which are already valid, on an SDK span even if it is full or is just ending."""
-    if (held := getattr(span, "_attributes", None)) is None:
-        span.set_attributes(attributes)  # Another implementation of the API.
-        return
-    if held.max_value_len is not None:
-        attributes = {k: v[: held.max_value_len] if isinstance(v, str) else v for k, v in attributes.items()}
-    held._dict.update(attributes)
+def stamp(span: trace.Span, state: State) -> None:
+    """Make an open span part of the request: now, and again at its end if the request has changed by then."""
+    if span.is_recording():
+        note = otel_spans.note_of(span) or SpanNote(None, None)
+        note.state, note.stamp = state, attributes_of(state)
+        otel_spans.set_attributes(span, note.stamp)
+        otel_spans.set_note(span, note)
 
 
-def stamp(span: Any, state: State) -> None:
-    """Make `span` part of the request: now, and again at its end if the request has changed by then."""
-    # Other libraries hand out wrappers of the SDK's span, which pass private attributes on.
-    if span.is_recording() and hasattr(span, "_attributes"):
-        put(span, attributes_of(state))
-        span._attributes._bagtag = (state, state.stamp, False)
-
-
-class StampingSpanProcessor(SpanProcessor):
-    """Stamps each span that starts in a request. Call it under a guard."""
+class StampingSpanProcessor(otel_spans.EndingSpanProcessor):
+    """Stamps each span that starts in a request, and fits other tracers' spans in. Call it under a guard."""
 
     def __init__(self) -> None:
         self.enabled = True
 
-    def on_start(self, span: Any, parent_context: Context | None = None) -> None:
-        state = active_state()
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        state = state_for(parent_context)
         if state is None or not self.enabled:
             return
-        own: Any = dict.pop(parent_context, OWN_KEY, None) if parent_context else None
         attributes = state.stamp or attributes_of(state)
-        put(span, own | attributes if own else attributes)
-        span._attributes._bagtag = (state, attributes, own is not None)
-
-    def _on_ending(self, span: Span) -> None:
-        held: Any = span._attributes
-        if (noted := getattr(held, "_bagtag", None)) is None:
+        note = SpanNote(state, attributes)
+        otel_spans.set_attributes(span, attributes)
+        otel_spans.set_note(span, note)
+        scope = scope_of(span)
+        if scope == names.SCOPE:
             return
-        held._bagtag = None
-        state, stamped, is_our_step = noted
-        if not is_our_step or hasattr(span._context, dedupe.COVERED):
-            dedupe.demote_duplicate_model_span(span)
-        # A full span may have evicted the ids, and `identify()` may have come since the span began.
-        if held.dropped or state.stamp is not stamped:
-            latest = attributes_of(state)
-            for name in stamped.keys() - latest.keys():
-                held._dict.pop(name, None)
-            put(span, latest)
+        if span.kind is trace.SpanKind.SERVER and (state.root or state).server_span is None:
+            (state.root or state).server_span = span
+        note.operation = operation_in(OTEL.get() if parent_context is None else parent_context)
+        if native.integration_of(scope) is None:
+            dedupe.note_other_tracers_span(span, note)
+
+    def on_ending(self, span: Span) -> None:
+        note: SpanNote | None = otel_spans.note_of(span)
+        scope = scope_of(span)
+        if note is None or note.state is None:
+            if (integration := native.integration_of(scope)) is not None:
+                native.normalize(span, integration)
+            return
+        state, note.state = note.state, None
+        if scope == names.SCOPE:
+            # A full span may have evicted the ids, and `identify()` may have come since the span began.
+            if state.stamp is not note.stamp or span.dropped_attributes:
+                _stamp_again(span, state, note)
+            return
+
+        note.policy = outgoing.policy_of(span, state)
+        note.has_policy = True
+        integration = native.integration_of(scope)
+        # A library that traces itself may have written ids of its own over the request's.
+        if integration is not None or state.stamp is not note.stamp or span.dropped_attributes:
+            _stamp_again(span, state, note)
+        if integration is None:
+            dedupe.note_other_tracers_span(span, note)
+        else:
+            dedupe.demote_if_repeated(span, note)
+            native.normalize(span, integration)
+        note.operation = None
+
+    def on_end(self, span: ReadableSpan) -> None:
+        if not otel_spans.HAS_ENDING_HOOK:
+            self.on_ending(span)  # type: ignore[arg-type]
+
+
+def _stamp_again(span: Span, state: State, note: SpanNote) -> None:
+    latest = attributes_of(state)
+    otel_spans.remove_attributes(span, [name for name in note.stamp or () if name not in latest])
+    otel_spans.set_attributes(span, latest)

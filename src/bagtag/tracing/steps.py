@@ -12,7 +12,7 @@ from bagtag.context.scope import OTEL, SPAN_KEY
 from bagtag.context.streams import OnChunk
 from bagtag.guard import Guard
 from bagtag.tracing import errors
-from bagtag.tracing.stamping import OWN_KEY, put
+from bagtag.tracing.stamping import put
 
 SUBJECT_KEY = otel.create_key("bagtag.subject")
 _describing, _ending = Guard("describing a failure"), Guard("ending a span")
@@ -33,10 +33,8 @@ class Step:
     ) -> None:
         """`subject` is the object being called, for `is_current`."""
         # The stamping processor sets the attributes, which saves the SDK checking and copying each one.
-        context = Context({**OTEL.get(), SUBJECT_KEY: id(subject), OWN_KEY: attributes})
-        self.span = span = runtime.current.tracer.start_span(name, context, kind)
-        if dict.pop(context, OWN_KEY, None) is not None:
-            span.set_attributes(attributes)
+        context = Context({**OTEL.get(), SUBJECT_KEY: id(subject)})
+        self.span = span = runtime.current.tracer.start_span(name, context, kind, attributes)
         dict.__setitem__(context, SPAN_KEY, span)
         self._token = OTEL.set(context)
 
@@ -66,19 +64,10 @@ class Step:
                     if names.ERROR_TYPE in attributes:
                         span.set_status(StatusCode.ERROR, attributes[names.ERROR_TYPE])
                 if failure is not None:
-                    _record(span, failure)
+                    errors.record(span, failure)
                 span.end()
         except Exception as error:
             _ending.report(error)
-
-
-def _record(span: Span, failure: BaseException) -> None:
-    description = None
-    with _describing:
-        put(span, {names.ERROR_TYPE: errors.type_name(failure)})
-        description, event = errors.describe(failure)
-        span.add_event("exception", event)
-    span.set_status(StatusCode.ERROR, description)
 
 
 def is_current(subject: object) -> bool:

@@ -1,0 +1,301 @@
+"""The steps of a run: graph nodes, tool calls and retrievals, and what they share with model calls."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import Token
+from itertools import islice
+from time import perf_counter
+from typing import Any, TypedDict, Unpack
+
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.util.types import AttributeValue
+
+from bagtag import names, runtime
+from bagtag.compat import otel_context, otel_spans
+from bagtag.compat.otel_context import OTEL, SPAN_KEY
+from bagtag.context.masking import masked
+from bagtag.context.scope import Scope, Visit, active
+from bagtag.tracing import conventions, errors, metrics, payloads
+from bagtag.tracing.current import ADOPTER, OPERATION_KEY, SpanNote, current_run, policy_for
+from bagtag.tracing.operations.base import (
+    Attributes,
+    Operation,
+    SpanStart,
+    describing,
+    encode_content,
+    starting,
+)
+from bagtag.tracing.operations.runs import Run
+from bagtag.tracing.policy import Policy
+from bagtag.tracing.records import Content, Document, Node, Retrieval, RunInfo, ToolCall, ToolResult
+
+
+class Placement(TypedDict, total=False):
+    """The keywords of every step, which say where its facts go. By default it makes a span."""
+
+    subject: object
+    """The object being called, for `is_current`."""
+    own_run: RunInfo | None
+    """If no run is open, the step is this run too, and the two share one span."""
+    traced_elsewhere: bool
+    """Another tracer makes its span, so it is only measured."""
+    span: Span | None
+    """The library's own span, to adopt. The step changes no context, and ends when that span does."""
+
+
+class Step(Operation):
+    run: Run | None = None
+    """The run that it is part of."""
+    read_result: Callable[[Any], Any] | None = None
+    """Turns the result, or `None` for a stream or a failure, into this kind of step's record.
+
+    It is called only if the step is sampled or measured. Without it, `end` is given the record.
+    """
+
+    _own_run: Run | None = None
+    _owns_span = False
+    _adopted: Attributes | None = None
+    """For an adopted span: what the step has written on it."""
+    _token: Token[Context] | None = None
+    _otel: Context | None = None
+    _scope: Scope | None = None
+
+    def _start(
+        self,
+        start: SpanStart,
+        *,
+        subject: object = None,
+        own_run: RunInfo | None = None,
+        traced_elsewhere: bool = False,
+        span: Span | None = None,
+    ) -> None:
+        self.subject = subject
+        self._started = perf_counter()
+        run = current_run()
+        if run is None and own_run is not None and span is None:
+            run = self._own_run = Run(own_run, span=True if traced_elsewhere else start)
+        self.run = run
+        self._scope = scope = active()
+        if run is None:
+            self.instruments = metrics.instruments()
+        else:
+            self.instruments, self.own_metrics = run.instruments, run.own_metrics
+
+        if span is not None:
+            self._adopt(span)
+        else:
+            self._otel = otel = otel_context.with_values(OTEL.get(), {OPERATION_KEY: self})
+            if traced_elsewhere or (run is not None and (run.traced_elsewhere or not run.sampled)):
+                pass
+            elif self._own_run is not None:
+                self.span = self._own_run.span
+            else:
+                with starting:
+                    self.span = runtime.current.tracer.start_span(
+                        start.name, otel, start.kind, start.attributes
+                    )
+                    self._owns_span = True
+                    otel_context.put(otel, SPAN_KEY, self.span)
+            self.current_span = otel.get(SPAN_KEY)
+            self._token = OTEL.set(otel)
+
+        self.sampled = self.span.is_recording()
+        if self.sampled:
+            self.policy = policy_for(None if scope is None else scope.state)
+            if span is not None:
+                self._set(start.attributes)
+
+    def _adopt(self, span: Span) -> None:
+        self.span = span
+        self._adopted = {}
+        # With no provider, every library is handed one shared span.
+        if span.get_span_context().is_valid:
+            setattr(span, ADOPTER, self)
+            otel_spans.before_end(span, self._end_with_its_span)
+
+    def _end_with_its_span(self) -> None:
+        # A span is ended in a `finally` or an `except`, but perhaps within the handling of an older error.
+        raised = sys.exception()
+        status = getattr(self.span, "status", None)
+        if status is not None and status.status_code is StatusCode.ERROR:
+            if raised is None and self._error_type is None:
+                self.fail(otel_spans.attributes_of(self.span).get(names.ERROR_TYPE, "_OTHER"))
+        elif status is not None and isinstance(raised, Exception):
+            raised = None
+        self.end(raised)
+
+    @property
+    def adopted(self) -> bool:
+        return self._adopted is not None
+
+    def leave(self) -> None:
+        self._restore_span()
+        if self._own_run is not None:
+            self._own_run.leave()
+
+    def _restore_span(self) -> None:
+        token, self._token = self._token, None
+        if token is not None:
+            try:  # noqa: SIM105 - `suppress` would cost every span two calls.
+                OTEL.reset(token)
+            except ValueError:
+                pass  # It is being ended from another task, or by the garbage collector.
+
+    def entered(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._otel is None else Visit(self._scope, self._otel)
+
+    def _set(self, attributes: Mapping[str, AttributeValue]) -> None:
+        if self._adopted is not None:
+            self._adopted.update(attributes)
+        otel_spans.set_attributes(self.span, attributes)
+
+    def _end(self, result: Any) -> None:
+        self._restore_span()
+        try:
+            if self.sampled or self.instruments is not None:
+                self._report(result)
+        finally:
+            own_run = self._own_run
+            self.read_result = self.run = self._own_run = self._otel = self._scope = None
+            if self._owns_span:
+                self.span.end()
+            elif own_run is not None:
+                if self._error_type is not None:
+                    own_run.fail(self._error_type)
+                own_run.end(self.error)
+            elif self._adopted is not None:
+                vars(self.span).pop(ADOPTER, None)
+
+    def _report(self, result: Any) -> None:
+        record = None
+        with describing:
+            record = result if self.read_result is None else self.read_result(result)
+        # The library may have ended the span that was adopted, or the application one of bagtag's.
+        self.sampled = self.sampled and self.span.is_recording()
+        if self.sampled and self._adopted is not None:
+            self._keep_own_facts(self._adopted)
+        with describing:
+            self._describe_result(record)
+        error_type = self._failure_type(errors.FAILED)
+        if self.instruments is not None:
+            with describing:
+                self._measure(self.instruments, record, error_type)
+        if error_type is None or not self.sampled:
+            return
+        if self._adopted is not None:
+            self._record_adopted_failure(error_type)
+        elif self._owns_span:  # Otherwise its own run records it, on the span that they share.
+            self._record_failure(error_type)
+
+    def _keep_own_facts(self, written: Attributes) -> None:
+        """The library may have written over them since the start."""
+        otel_spans.set_attributes(self.span, written)
+        note = otel_spans.note_of(self.span) or SpanNote(None, None)
+        note.own_content = written
+        otel_spans.set_note(self.span, note)
+
+    def _record_adopted_failure(self, error_type: str) -> None:
+        status = getattr(self.span, "status", None)
+        if status is None or status.status_code is not StatusCode.ERROR:
+            self._record_failure(error_type)
+        elif names.ERROR_TYPE not in otel_spans.attributes_of(self.span):
+            self._set({names.ERROR_TYPE: error_type})
+        if self.error is not None and (note := otel_spans.note_of(self.span)) is not None:
+            note.failure = errors.describe(self.error, self.policy)
+
+    def _describe_result(self, record: Any) -> None:
+        """Take in the record, which may be of any type, and put it on the span if that is sampled."""
+
+    def _measure(self, instruments: metrics.Instruments, record: Any, error_type: str | None) -> None:
+        """Record this kind of step's metrics, if it has any."""
+
+
+class NodeStep(Step):
+    def __init__(self, node: Node, **placement: Unpack[Placement]) -> None:
+        self._start(SpanStart(f"node {node.name}", SpanKind.INTERNAL, {}), **placement)
+        if self.sampled:
+            self._set(node_attributes(node))
+
+
+def node_attributes(node: Node) -> Attributes:
+    attributes: Attributes = {names.NODE: conventions.text(node.name) or ""}
+    if (step := conventions.whole_number(node.step)) is not None:
+        attributes[names.NODE_STEP] = step
+    return attributes
+
+
+class ToolExecution(Step):
+    """Its record is a `ToolResult`."""
+
+    def __init__(self, call: ToolCall, **placement: Unpack[Placement]) -> None:
+        tool = conventions.text(call.name) or "unknown"
+        self._labels: Attributes = {names.OPERATION: "execute_tool", names.TOOL_NAME: tool}
+        name = f"execute_tool {call.span_name or tool}"
+        self._start(SpanStart(name, SpanKind.INTERNAL, self._labels), **placement)
+        if self.sampled:
+            with describing:
+                if call_id := conventions.text(call.id):
+                    self._set({names.TOOL_CALL_ID: call_id})
+                if call.node is not None:
+                    self._set(node_attributes(call.node))
+                self._set_content(names.TOOL_ARGUMENTS, _encode_arguments, call.arguments)
+
+    def _describe_result(self, record: Any) -> None:
+        if not isinstance(record, ToolResult):
+            return
+        if isinstance(record.error, str):
+            self.fail(record.error)
+        elif record.error is not None and self.error is None:
+            self.error = record.error
+        if self.sampled:
+            self._set_content(names.TOOL_RESULT, encode_content, record.value)
+
+    def _measure(self, instruments: metrics.Instruments, record: Any, error_type: str | None) -> None:
+        instruments.record_duration(self, names.TOOL_DURATION_METRIC, self._labels, self._started, error_type)
+
+
+def _encode_arguments(arguments: Content, policy: Policy, limit: int) -> str | None:
+    """Models send arguments as JSON text, whose escapes would hide words from a mask."""
+    return encode_content(lambda: payloads.parsed(arguments()), policy, limit)
+
+
+class RetrievalCall(Step):
+    """Its record is a list, or any iterable, of `Document`."""
+
+    def __init__(self, retrieval: Retrieval, **placement: Unpack[Placement]) -> None:
+        attributes: Attributes = {names.OPERATION: "retrieval"}
+        self._start(SpanStart(f"retrieval {retrieval.name}", SpanKind.CLIENT, attributes), **placement)
+        if self.sampled:
+            self._set_content(names.RETRIEVAL_QUERY, encode_content, retrieval.query)
+
+    def _describe_result(self, record: Any) -> None:
+        if self.sampled:
+            self._set_content(names.RETRIEVAL_DOCUMENTS, _encode_documents, record)
+
+
+_MAX_DOCUMENTS = 256
+
+
+def _encode_documents(documents: Iterable[Document], policy: Policy, limit: int) -> str | None:
+    """Every document stays an object with its own fields, which no mask or cut may rename."""
+    copies: list[dict[str, Any]] = []
+    for document in islice(documents, _MAX_DOCUMENTS):
+        copier = payloads.Copier(policy, limit)
+        fields = {"id": document.id, "content": document.content}
+        copy = {name: copier.copy(value) for name, value in fields.items()}
+        if document.metadata:
+            copy["metadata"] = copier.copy(masked(document.metadata))
+        if isinstance(document.score, int | float):
+            copy["score"] = document.score
+        copies.append(copy)
+
+    def shortened(cap: int) -> list[dict[str, Any]]:
+        kept = [
+            {name: payloads.shortened(value, cap) for name, value in copy.items()}
+            for copy in copies[: max(cap // 4, 1)]
+        ]
+        return kept if len(kept) == len(copies) else [*kept, {"id": None, "content": payloads.CUT}]
+
+    return payloads.fit(shortened, limit)

@@ -1,0 +1,80 @@
+"""Decides whether a request's content is recorded, and masks what is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bagtag import runtime
+from bagtag.compat.langfuse_sdk import client_masks
+from bagtag.context.model import RequestContext
+from bagtag.guard import warn_once
+
+
+class MaskError(Exception):
+    """A mask failed, so the content that it was given must not be recorded. It has been logged."""
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    capture: bool
+    masks: tuple[Callable[[str], str], ...] = ()
+
+    def mask(self, text: str) -> str:
+        """What may be recorded of `text`. Raises `MaskError`."""
+        for mask in self.masks:
+            try:
+                text = mask(text)
+            except Exception as error:
+                # The error's own words may quote the text.
+                warn_once("The mask raised %s, so that content was not recorded", type(error).__name__)
+                raise MaskError from None
+            if not isinstance(text, str):
+                warn_once("The mask returned %s and not text, so that content was not recorded", type(text))
+                raise MaskError
+        return text
+
+
+_ON = Policy(capture=True)
+_OFF = Policy(capture=False)
+
+
+def decide(context: RequestContext) -> Policy:
+    """Ask the settings, and so perhaps the application's function, about one request."""
+    capture = runtime.current.settings.content.capture
+    if not isinstance(capture, bool):
+        capture = _ask(capture, context)
+    masks = _masks()
+    if masks:
+        return Policy(capture, masks)
+    return _ON if capture else _OFF
+
+
+def covers_other_tracers() -> bool:
+    """Whether the application has given a function or a mask, which hold for every span that bagtag sends."""
+    return callable(runtime.current.settings.content.capture) or bool(_masks())
+
+
+def mask_text(text: str) -> str | None:
+    """For text that is recorded whether or not content is. Gives `None` if a mask failed."""
+    try:
+        return Policy(True, _masks()).mask(text)
+    except MaskError:
+        return None
+
+
+def _masks() -> tuple[Callable[[str], str], ...]:
+    mask = runtime.current.settings.content.mask
+    return client_masks() if mask is None else (mask, *client_masks())
+
+
+def _ask(function: Callable[[RequestContext], bool], context: RequestContext) -> bool:
+    try:
+        answer: object = function(context)
+    except Exception as error:
+        warn_once("capture_content raised %s, so that content was not recorded", type(error).__name__)
+        return False
+    # A value that only looks true, such as the metadata "false", must not switch recording on.
+    if answer is not None and not isinstance(answer, bool):
+        warn_once(
+            "capture_content returned %s and not a bool, so that content was not recorded", type(answer)
+        )
+    return answer is True
