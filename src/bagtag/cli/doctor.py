@@ -134,7 +134,7 @@ def _other_instrumentors() -> Iterator[Finding]:
 
 
 def _destinations() -> Iterator[Finding]:
-    if provider.is_disabled():
+    if runtime.current.settings.export.sdk_disabled:
         yield Finding(
             _NOTE, "nowhere", "OTEL_SDK_DISABLED is true. Tools and services still get the context."
         )
