@@ -1,4 +1,7 @@
 import json
+import os
+import signal
+import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -12,7 +15,7 @@ from bagtag.propagation.foundry import Foundry
 from bagtag.propagation.inbound import Inbound
 from tests.support import services
 from tests.support.otlp import receiver
-from tests.support.processes import eventually, free_port, serving
+from tests.support.processes import environment, eventually, free_port, serving
 from tests.support.programs import require
 
 WHO = {"user_id": "u 1", "session_id": "s-1", "tags": ["beta"], "metadata": {"n": 1, "long": "x" * 20_000}}
@@ -105,3 +108,21 @@ def test_an_eager_task_stays_in_its_callers_request(bagtag_spans, tmp_path):
     with bagtag.request(**WHO):
         (got,) = services.celery_app("memory://", tmp_path).tasks["who"].apply().get()
     assert got["user_id"] == "u 1"
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_worker_that_is_stopped_as_a_group_has_sent_its_finished_tasks_spans(bagtag_spans, tmp_path, stop):
+    command = services.command(services.run_worker, "filesystem://", tmp_path, "prefork", "never")
+    with services.celery_app("filesystem://", tmp_path) as app, receiver() as collector:
+        env = environment(OTEL_BSP_SCHEDULE_DELAY=600_000, **collector.env)
+        worker = subprocess.Popen(command, env=env, start_new_session=True)
+        try:
+            with bagtag.request(user_id="u-1"):
+                for _ in range(3):
+                    result_of(app.tasks["who"].delay())
+            if stop == signal.SIGKILL:  # A task's result is stored before the worker waits for its spans.
+                eventually(lambda: len(collector.spans) == 3)
+        finally:
+            os.killpg(worker.pid, stop)
+            worker.wait(60)
+        assert [span["attributes"]["user.id"] for span in collector.spans] == ["u-1"] * 3

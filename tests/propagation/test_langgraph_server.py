@@ -17,11 +17,13 @@ get_sync_client = pytest.importorskip("langgraph_sdk").get_sync_client
 
 AUTH = """
 from langgraph_sdk import Auth
+import bagtag
 
 auth = Auth()
 
 @auth.authenticate
 async def authenticate(authorization: str | None):
+    bagtag.identify(metadata={"plan": "pro"})
     return {"identity": (authorization or "Bearer nobody").split()[1]}
 """
 GRAPH = """
@@ -92,6 +94,7 @@ def servers(tmp_path_factory):
                     cwd=folder,
                     output=output,
                     BAGTAG_TRUST_INBOUND=trust,
+                    CRON_SCHEDULER_SLEEP_TIME=1,
                     **offline,
                     **collector.env,
                 )
@@ -122,6 +125,7 @@ def test_a_run_has_the_id_that_the_caller_got_and_the_signed_in_user(servers):
     )
     seen = response.json()["seen"]
     assert (seen["request_id"], seen["user_id"]) == (response.headers["x-request-id"], "ann")
+    assert seen["metadata"]["plan"] == "pro"
     assert not [key for key in seen["keys"] if "bagtag_request" in key]
 
     def exported():
@@ -180,3 +184,14 @@ def test_a_remote_graph_and_its_run_are_one_request(servers, bagtag_spans, kind,
         same_trace = seen["trace_id"] == bagtag.trace_id()
     assert (seen["request_id"], seen["user_id"]) == (sent.request_id, user)
     assert same_trace is (seen["metadata"].get("tenant") == "acme") is (kind == "trusting")
+
+
+@pytest.mark.parametrize(("kind", "user"), [("signed-in", "bob"), ("open", None)])
+def test_a_cron_job_runs_as_the_user_who_made_it(servers, kind, user):
+    client = client_of(servers[kind], **{"X-Request-ID": "r-1"})
+    thread = client.threads.create()["thread_id"]
+    claims = {"configurable": {**NAMES_ANN, "langgraph_auth_user": {"identity": "ann"}}}
+    cron = client.crons.create_for_thread(thread, "g", schedule="* * * * * *", input={}, config=claims)
+    seen = eventually(lambda: client.threads.get_state(thread)["values"].get("seen"))
+    client.crons.delete(cron["cron_id"])
+    assert seen["user_id"] == user and seen["request_id"] not in (None, "r", "r-1")

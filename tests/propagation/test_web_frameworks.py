@@ -17,6 +17,7 @@ from starlette.testclient import TestClient
 import bagtag
 from tests.support import django_site  # noqa: F401
 from tests.support.live import live
+from tests.support.processes import run_python
 from tests.support.services import seen
 
 CALLER = {"baggage": "bagtag.request_id=r-1,user.id=claimed"}
@@ -184,3 +185,17 @@ def test_each_lambda_invocation_is_a_request(bagtag_spans):
     with asyncio.Runner():
         handler = mangum.Mangum(app, lifespan="off")
         assert [invoke("user=u-1"), invoke("")] == ["u-1", None]
+
+
+def test_both_are_hooked_when_they_are_imported_after_setup():
+    done = run_python(
+        """
+        import bagtag
+        bagtag.setup()
+        import flask, django.test, tests.support.django_site
+
+        assert flask.Flask("site").test_client().get("/").headers["x-request-id"]
+        assert django.test.Client().get("/")["x-request-id"]
+        """
+    )
+    assert "bagtag" not in done.stderr

@@ -152,7 +152,8 @@ class _Http(_Server):
 
     def finish(self, error: BaseException | None) -> None:
         with _watching:
-            route = getattr(self._scope.get("route"), "path", None)
+            route = self._scope.get("route")
+            route = getattr(route, "path", route)
             self._exchange.route = route if isinstance(route, str) else None
             if isinstance(error, Exception) and not self._exchange.has_responded:
                 self._add_id_to_servers_response()

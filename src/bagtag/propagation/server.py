@@ -179,7 +179,7 @@ def note_error(error: BaseException | None) -> None:
 
 def request_finished() -> None:
     """Let the request's spans leave promptly."""
-    if hasattr(pipeline := runtime.current.pipeline, "job_finished"):
+    if (pipeline := runtime.current.pipeline) is not None:
         pipeline.request_finished()
         if runtime.current.settings.trust.frozen_between_requests:
             pipeline.job_finished()
@@ -187,5 +187,5 @@ def request_finished() -> None:
 
 def wait_for_spans() -> None:
     """Wait briefly for the spans to be sent, in a process that may be stopped at any time."""
-    if hasattr(pipeline := runtime.current.pipeline, "job_finished"):
+    if (pipeline := runtime.current.pipeline) is not None:
         pipeline.job_finished()

@@ -1,6 +1,6 @@
 """Flask apps get the middleware, outside any that wraps their `wsgi_app`."""
 
-from flask import got_request_exception
+from flask.signals import got_request_exception
 
 from bagtag.compat.patching import Patches
 from bagtag.propagation import wsgi
