@@ -1,0 +1,1 @@
+"""What the integrations share for reading model providers' requests and replies."""
