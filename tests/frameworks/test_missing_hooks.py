@@ -28,6 +28,10 @@ PRIVATE = {
     "_achat_model_stream_v3": LangGraph,
     "_iter_v2_events": LangGraph,
     "_aiter_v2_events": LangGraph,
+    "_validate_tool_call": LangGraph,
+    "__init_subclass__": LangGraph,
+    "_make_validation_failure": PydanticAI,
+    "execute_output_function": PydanticAI,
     "_prepare_model": PydanticAI,
     "model_request": PydanticAI,
     "model_request_stream": PydanticAI,
@@ -38,6 +42,7 @@ PRIVATE = {
 
 def test_the_list_has_every_private_hook(bagtag_spans):
     LangGraph(), PydanticAI(), importlib.import_module("pydantic_ai.direct")
+    importlib.import_module("langchain_core.embeddings.embeddings")
     hooks = [
         hook
         for name in ("pydantic_ai", "langchain", "langgraph")

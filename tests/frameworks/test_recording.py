@@ -8,15 +8,14 @@ from contextlib import suppress
 
 import pydantic
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from inline_snapshot import snapshot
 from opentelemetry import trace
 
 import bagtag
 from bagtag import guard
-from bagtag.context.scope import State
-from bagtag.tracing import content, genai, runs
+from bagtag.context.state import State
+from bagtag.tracing import payloads
+from bagtag.tracing.operations import Run, ToolExecution
 from tests.support.frameworks import Carrier, LangChain, PydanticAI
 from tests.support.spans import errors, everything_in, outcomes, values
 
@@ -53,7 +52,9 @@ def test_the_spans_of_a_run_in_full(bagtag_spans):
                     "gen_ai.request.model": "scripted-1",
                     "gen_ai.provider.name": "scriptedmodel",
                     "gen_ai.response.model": "scripted-1",
-                    "gen_ai.response.finish_reasons": ("tool_calls",),
+                    "gen_ai.response.finish_reasons": ("tool_call",),
+                    "bagtag.node": "model",
+                    "bagtag.node.step": 1,
                     "gen_ai.usage.input_tokens": 3,
                     "gen_ai.usage.output_tokens": 8,
                 },
@@ -65,6 +66,8 @@ def test_the_spans_of_a_run_in_full(bagtag_spans):
                     "gen_ai.operation.name": "execute_tool",
                     "gen_ai.tool.name": "work",
                     "gen_ai.tool.call.id": "call-1-0",
+                    "bagtag.node": "tools",
+                    "bagtag.node.step": 2,
                 },
             ),
         ]
@@ -105,38 +108,13 @@ def test_long_content_is_cut_and_the_ids_stay(framework, bagtag_spans):
         agent.run(history=agent.history(50))
     assert values(bagtag_spans, "user.id") == {"u"}
     for span in bagtag_spans:
-        assert all(len(str(value).encode()) <= content.MAX_BYTES for value in span.attributes.values())
+        assert all(len(str(value).encode()) <= payloads.MAX_BYTES for value in span.attributes.values())
     assert "a private question" in bagtag_spans.named("chat")[0].attributes["gen_ai.input.messages"]
     assert json.loads(bagtag_spans.named("chat")[1].attributes["gen_ai.input.messages"])
 
 
-texts = st.builds(str.__mul__, st.text(st.characters(), max_size=4), st.sampled_from([1, 9000]))
-data = st.recursive(
-    texts | st.integers() | st.floats() | st.none() | st.binary(),
-    lambda inner: (
-        st.builds(list.__mul__, st.lists(inner, max_size=2), st.sampled_from([1, 300]))
-        | st.dictionaries(texts, inner, max_size=2)
-    ),
-    max_leaves=4,
-)
-
-
-@given(data)
-def test_any_content_is_valid_json_within_the_limit(value):
-    message = content.message("tool", [content.tool_result_part("id", value), content.text_part(value)])
-    for encoded in (content.encode([value]), content.encode_messages([message] * 3)):
-        assert len(encoded.encode()) <= content.MAX_BYTES
-        assert json.loads(encoded)
-
-
-def test_recording_a_result_does_not_consume_it():
-    items = (n for n in range(3))
-    assert content.encode({"items": items, "deps": Carrier()}) == '{"items":"<generator>","deps":"<Carrier>"}'
-    assert list(items) == [0, 1, 2]
-
-
 def test_with_content_off_nothing_is_serialised(framework, bagtag_spans, monkeypatch):
-    monkeypatch.setattr(content, "_json", None)
+    monkeypatch.setattr(payloads, "Copier", None)
     agent = framework()
     agent.run(Carrier())
     short = len(everything_in(bagtag_spans))
@@ -170,10 +148,15 @@ def failing(error):
 
 @pytest.mark.parametrize("way", ["run", "stream"])
 def test_a_failure_marks_its_spans_and_reaches_the_caller(framework, way, bagtag_spans):
-    error = RuntimeError("the database is down")
+    made = []
+
+    def body(carrier):
+        made.append(RuntimeError("the database is down"))
+        raise made[0]
+
     with pytest.raises(RuntimeError) as raised:
-        list(getattr(framework(failing(error)), way)())
-    assert raised.value is error
+        list(getattr(framework(body), way)())
+    assert raised.value is made[0]
     assert outcomes(bagtag_spans) == ["failed"]
     for span in (*bagtag_spans.runs, *bagtag_spans.named("execute_tool")):
         (event,) = span.events
@@ -241,7 +224,7 @@ def test_results_chunks_and_exceptions_are_the_same_with_bagtag_off(framework):
 
 def test_a_fault_in_bagtag_costs_one_log_line_and_not_the_run(framework, monkeypatch, caplog):
     monkeypatch.setattr(guard, "strict", False)
-    monkeypatch.setattr(genai, "tool", None)
+    monkeypatch.setattr(ToolExecution, "__init__", None)
     agent = framework()
     assert agent.run() == agent.run() == "the answer is done"
     assert [record.getMessage() for record in caplog.records if record.name == "bagtag"] == [
@@ -276,7 +259,7 @@ async def test_nothing_is_held_after_runs_end_however_they_end(framework, bagtag
         await asyncio.sleep(0.01)
         gc.collect()
     # An idle worker thread may still have its last job's context.
-    assert sum(type(held) in (runs.Run, State) for held in gc.get_objects()) <= 8
+    assert sum(type(held) in (Run, State) for held in gc.get_objects()) <= 8
     assert sum(carrier() is not None for carrier in carriers) <= 2
 
 

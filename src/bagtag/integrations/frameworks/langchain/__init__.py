@@ -4,11 +4,13 @@
 """
 
 from bagtag.compat.patching import Patches
-from bagtag.integrations.frameworks.langchain import chains, models, other_tracers, tools
+from bagtag.integrations.frameworks.langchain import chains, embeddings, models, other_tracers, prompts, tools
 
 
 def install(patches: Patches) -> None:
     chains.install(patches)
+    prompts.install(patches)
     models.install(patches)
+    embeddings.install(patches)
     tools.install(patches)
     other_tracers.install(patches)

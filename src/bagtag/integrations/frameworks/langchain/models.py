@@ -1,21 +1,30 @@
 """Model calls: one span for each request, by whichever method it is made."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from bagtag import names
+from langchain_core.outputs import ChatGeneration, ChatResult
+
 from bagtag.compat.patching import Patches
 from bagtag.context.scope import Snapshot
-from bagtag.context.streams import aisolate, isolate
-from bagtag.integrations.frameworks.langchain import calls
+from bagtag.integrations.frameworks.langchain.config import (
+    Config,
+    common_to,
+    enclosing_config,
+    own_run,
+    run_name,
+)
+from bagtag.integrations.frameworks.langchain.messages import read_message
 from bagtag.integrations.frameworks.langchain.other_tracers import callbacks_in, traced_elsewhere
-from bagtag.integrations.frameworks.langchain.replies import Reply, encode_prompt
-from bagtag.tracing import content, genai, hooks
-from bagtag.tracing.hooks import Args, Kwargs, argument
-from bagtag.tracing.runs import Run, current_run
-from bagtag.tracing.steps import Attributes, Step, is_current
+from bagtag.integrations.frameworks.langchain.replies import Reply
+from bagtag.integrations.frameworks.langchain.requests import Operation, names_of, read_request
+from bagtag.integrations.frameworks.model_apis.fields import get
+from bagtag.tracing import wrappers
+from bagtag.tracing.operations import ModelCall, Run, current_model_call, current_run, is_current
+from bagtag.tracing.records import Messages, ModelRequest
+from bagtag.tracing.wrappers import Args, Kwargs, Wrapper, argument
 
 _CHAT = "langchain_core.language_models.chat_models"
 _TEXT = "langchain_core.language_models.llms"
@@ -23,155 +32,189 @@ _TEXT = "langchain_core.language_models.llms"
 
 def install(patches: Patches) -> None:
     patches.after_import(_CHAT, partial(_install_chat, patches))
-    patches.after_import(_TEXT, partial(_install_public, f"{_TEXT}:BaseLLM", "text_completion", patches))
-
-
-def _install_public(cls: str, operation: str, patches: Patches) -> None:
-    patches.trace(f"{cls}.generate", hooks.around_call, partial(_begin_generate, operation))
-    patches.trace(f"{cls}.agenerate", hooks.around_acall, partial(_begin_generate, operation))
-    patches.wrap(f"{cls}.stream", hooks.around_stream(partial(_begin_stream, operation, False)))
-    patches.wrap(f"{cls}.astream", hooks.around_astream(partial(_begin_stream, operation, True)))
+    patches.after_import(_TEXT, partial(_install_text, patches))
 
 
 def _install_chat(patches: Patches) -> None:
     cls = f"{_CHAT}:BaseChatModel"
-    _install_public(cls, "chat", patches)
-    patches.trace(f"{cls}._generate_with_cache", hooks.around_call, _begin_request)
-    patches.trace(f"{cls}._agenerate_with_cache", hooks.around_acall, _begin_request)
+    for prefix in ("", "a"):
+        wrappers.trace(patches, f"{cls}.{prefix}generate", _begin_chat)
+        wrappers.trace(patches, f"{cls}._{prefix}generate_with_cache", _begin_chat_request)
+        wrappers.trace(patches, f"{cls}.{prefix}stream", partial(_begin_stream, "chat", prefix == "a"))
     # `stream_events(version="v3")` goes past all of the above.
     patches.wrap(f"{cls}.stream_events", _note_events)
-    patches.wrap(f"{cls}._achat_model_stream_v3", _anote_request)
-    patches.wrap(f"{cls}._iter_v2_events", partial(_trace_events, isolate, _to_the_end))
-    patches.wrap(f"{cls}._aiter_v2_events", partial(_trace_events, aisolate, lambda events: events))
+    patches.wrap(f"{cls}._achat_model_stream_v3", _anote_events)
+    events = wrappers.traced(_begin_events, wrappers.generator)
+    patches.wrap(f"{cls}._iter_v2_events", partial(_trace_events, events))
+    aevents = wrappers.traced(_begin_events, wrappers.async_generator)
+    patches.wrap(f"{cls}._aiter_v2_events", partial(_trace_events, aevents))
 
 
-def _start(
-    run: Run | None, operation: str, model: Any, params: Any, prompt: Any, *, streaming: bool = False
-) -> tuple[Step, Reply]:
-    name = params.get("ls_model_name") or type(model).__name__
-    described = genai.model(str(name), params.get("ls_provider"), operation)
-    if content.enabled() and prompt is not None:
-        described[1][names.INPUT_MESSAGES] = encode_prompt(prompt)
-    step, reply = calls.start(run, described, model, streaming=streaming), Reply()
-    step.describe = reply.describe
-    if streaming:
-        step.on_chunk = reply.add_first
-    return step, reply
+def _install_text(patches: Patches) -> None:
+    cls = f"{_TEXT}:BaseLLM"
+    for prefix in ("", "a"):
+        wrappers.trace(patches, f"{cls}.{prefix}generate", _begin_text)
+        begin = partial(_begin_stream, "text_completion", prefix == "a")
+        wrappers.trace(patches, f"{cls}.{prefix}stream", begin)
+    for manager in ("CallbackManagerForLLMRun", "AsyncCallbackManagerForLLMRun"):
+        patches.wrap(f"langchain_core.callbacks.manager:{manager}.on_llm_end", _note_text_result)
 
 
-def _params(model: Any, kwargs: Kwargs) -> Any:
-    """The model's name and provider, as it reports them to LangSmith."""
-    with suppress(Exception):  # It is the provider package's code, and is private.
-        return model._get_ls_params(**({"model": kwargs["model"]} if "model" in kwargs else {}))
-    return {}
+def _start(model: Any, request: ModelRequest, config: Config | None, elsewhere: bool) -> ModelCall:
+    request.span_name = run_name(config)
+    call = ModelCall(
+        request,
+        subject=model,
+        own_run=own_run(request.model, config, streaming=request.streaming),
+        traced_elsewhere=elsewhere,
+    )
+    call.detail = reply = Reply(call)
+    call.read_result = reply.read
+    return call
 
 
-def _begin_generate(operation: str, model: Any, args: Args, kwargs: Kwargs) -> Step | None:
-    """A text model's request, or a chat model's when no run is around it."""
-    run = current_run()
-    if run is not None and (operation == "chat" or not run.recording or is_current(model)):
+def _metadata(model: Any, config: Config | None, kwargs: Kwargs) -> Mapping[str, Any]:
+    return {**(get(config, "metadata") or {}), **names_of(model, kwargs)}
+
+
+def _begin_chat(model: Any, args: Args, kwargs: Kwargs) -> ModelCall | Run | None:
+    """`generate` takes several conversations, so it starts a span only if it has something to add."""
+    if is_current(model) or (current_run() is not None and not kwargs.get("run_name")):
         return None
-    prompts = argument(args, kwargs, 0, "messages" if operation == "chat" else "prompts")
-    callbacks = argument(args, kwargs, 2, "callbacks")
-    if isinstance(callbacks, list) and callbacks and operation != "chat" and len(callbacks) == len(prompts):
-        each = callbacks[0]  # A text model takes callbacks for each prompt.
-        callbacks = each if each is None or isinstance(each, list) or hasattr(each, "handlers") else callbacks
-    if traced_elsewhere(callbacks, model.callbacks) or (operation == "chat" and len(prompts) != 1):
-        return calls.only_a_run(run, model)
-    prompt = prompts[0] if operation == "chat" else prompts
-    step, reply = _start(run, operation, model, _params(model, kwargs), prompt)
-    if isinstance(step, Run):
-        step.detail = reply
-    return step
+    conversations = argument(args, kwargs, 0, "messages")
+    if len(conversations) != 1:
+        info = own_run(model.get_name(), kwargs)
+        return None if info is None else Run(info)
+    settings = {**kwargs, "stop": argument(args, kwargs, 1, "stop")}
+    prompt = Messages(conversations[0], read_message)
+    request = read_request(model, "chat", _metadata(model, kwargs, kwargs), settings, prompt)
+    elsewhere = traced_elsewhere(argument(args, kwargs, 2, "callbacks"), model.callbacks)
+    return _start(model, request, kwargs, elsewhere)
 
 
-def _begin_request(model: Any, args: Args, kwargs: Kwargs) -> Any:
-    run = current_run()
+def _begin_chat_request(model: Any, args: Args, kwargs: Kwargs) -> ModelCall | None:
     manager = argument(args, kwargs, 2, "run_manager")
-    if run is None or not run.recording or manager is None:
+    if manager is None or current_run() is None:
         return None
     if is_current(model):
-        step, reply = None, run.detail
-        if type(reply) is not Reply:
-            return None
-    elif traced_elsewhere(manager):
+        if isinstance(reply := get(current_model_call(), "detail"), Reply):
+            reply.listen_to(manager)
         return None
-    else:
-        step, reply = _start(run, "chat", model, manager.metadata, argument(args, kwargs, 0, "messages"))
-    may_stream = manager.handlers or "stream" in kwargs or model.__dict__.get("streaming")
-    return _Request(step, reply, manager) if may_stream else step
+    prompt = Messages(argument(args, kwargs, 0, "messages"), read_message)
+    request = read_request(model, "chat", manager.metadata, kwargs, prompt)
+    call = _start(model, request, None, traced_elsewhere(manager))
+    call.detail.listen_to(manager)
+    return call
 
 
-class _Request:
-    __slots__ = ("_manager", "_step")
+def _begin_text(model: Any, args: Args, kwargs: Kwargs) -> ModelCall | None:
+    if is_current(model):
+        return None
+    prompts = argument(args, kwargs, 0, "prompts")
+    if not isinstance(prompts, list):
+        return None  # The model refuses it.
+    callbacks, config = argument(args, kwargs, 2, "callbacks"), kwargs
+    # A text model takes either one config for all its prompts, or a list of each of its parts.
+    if isinstance(callbacks, list) and callbacks and not hasattr(callbacks[0], "ignore_llm"):
+        callbacks = callbacks[0]
+    if isinstance(kwargs.get("metadata"), list):
+        parts = {name: kwargs.get(name) or [None] * len(prompts) for name in ("run_name", "tags", "metadata")}
+        config = kwargs | dict(
+            common_to([dict(zip(parts, each, strict=True)) for each in zip(*parts.values(), strict=False)])
+        )
+    settings = {**kwargs, "stop": argument(args, kwargs, 1, "stop")}
+    metadata = _metadata(model, config, kwargs)
+    request = read_request(model, "text_completion", metadata, settings, Messages(prompts, read_message))
+    call = _start(model, request, config, traced_elsewhere(callbacks, model.callbacks))
+    call.read_result = partial(_read_text_result, call.detail)
+    return call
 
-    def __init__(self, step: Step | None, reply: Reply, manager: Any) -> None:
-        self._step, self._manager = step, manager
-        reply.time_first_token(manager)
 
-    def end(self, error: BaseException | None = None, result: Any = None) -> None:
-        Reply.forget(self._manager)
-        if self._step is not None:
-            self._step.end(error, result)
+def _read_text_result(reply: Reply, result: Any) -> Any:
+    response = reply.read(result)
+    # LangChain starts no run for the prompts that its cache answers.
+    response.from_cache = result is not None and not result.run
+    return response
 
 
-def _begin_stream(operation: str, is_async: bool, model: Any, args: Args, kwargs: Kwargs) -> Step | None:
-    run = current_run()
-    if run is not None and (not run.recording or is_current(model)):
+def _note_text_result(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A text model streams bare strings. Its finish reason and usage go only to its callbacks."""
+    call = current_model_call()
+    if call is not None and call.request.operation == "text_completion" and isinstance(call.detail, Reply):
+        call.detail.result = argument(args, kwargs, 0, "response")
+    return wrapped(*args, **kwargs)
+
+
+def _begin_stream(
+    operation: Operation, is_async: bool, model: Any, args: Args, kwargs: Kwargs
+) -> ModelCall | None:
+    if is_current(model):
         return None
     with suppress(Exception):
         if not model._should_stream(async_api=is_async, stream=True, tools=kwargs.get("tools")):
             return None  # It falls back on `invoke`, whose span ends with the reply.
-    if traced_elsewhere(*callbacks_in(argument(args, kwargs, 1, "config")), model.callbacks):
-        return calls.only_a_run(run, model, streaming=True)
-    prompt = None
-    if content.enabled():
-        with suppress(Exception):  # The model refuses bad input itself.
-            prompt = model._convert_input(argument(args, kwargs, 0, "input")).to_messages()
-    return _start(run, operation, model, _params(model, kwargs), prompt, streaming=True)[0]
+    given, config = argument(args, kwargs, 0, "input"), argument(args, kwargs, 1, "config")
 
+    def as_messages() -> list[Any]:
+        try:
+            prompt = model._convert_input(given)
+        except Exception:  # The model refuses bad input itself.
+            return []
+        return list(prompt.to_messages()) if operation == "chat" else [prompt.to_string()]
 
-def _note_request(stream: Any, snapshot: Snapshot | None = None) -> Any:
-    stream._bagtag = snapshot or Snapshot()
-    return stream
+    metadata = {**(get(enclosing_config(), "metadata") or {}), **_metadata(model, config, kwargs)}
+    request = read_request(model, operation, metadata, kwargs, Messages(as_messages, read_message))
+    request.streaming = True
+    call = _start(model, request, config, traced_elsewhere(*callbacks_in(config), model.callbacks))
+    call.on_chunk = call.detail.add
+    return call
 
 
 def _note_events(wrapped: Any, model: Any, args: Args, kwargs: Kwargs) -> Any:
     """Hooks the public method: the private one gives a beta warning to any caller but LangChain."""
     stream = wrapped(*args, **kwargs)
-    return _note_request(stream) if kwargs.get("version") == "v3" else stream
+    if kwargs.get("version") == "v3":
+        stream._bagtag = Snapshot(), argument(args, kwargs, 1, "config")
+    return stream
 
 
-def _anote_request(wrapped: Any, model: Any, args: Args, kwargs: Kwargs) -> Any:
-    async def noted(snapshot: Snapshot) -> Any:
-        return _note_request(await wrapped(*args, **kwargs), snapshot)
+def _anote_events(wrapped: Any, model: Any, args: Args, kwargs: Kwargs) -> Any:
+    async def noted(made_in: Snapshot) -> Any:
+        stream = await wrapped(*args, **kwargs)
+        stream._bagtag = made_in, argument(args, kwargs, 1, "config")
+        return stream
 
     return noted(Snapshot())
 
 
-def _trace_events(drive: Any, adapt: Any, wrapped: Any, model: Any, args: Args, kwargs: Kwargs) -> Any:
-    snapshot = getattr(kwargs.get("stream"), "_bagtag", None)
-    if snapshot is None:
-        return wrapped(*args, **kwargs)
-    return adapt(drive(hooks.TracedStream(_begin_events, wrapped, model, args, kwargs), snapshot))
+def _trace_events(traced: Wrapper, wrapped: Any, model: Any, args: Args, kwargs: Kwargs) -> Any:
+    noted = getattr(kwargs.get("stream"), "_bagtag", None)
+    if noted is None:
+        return wrapped(*args, **kwargs)  # It is within `invoke`, which has the span.
+    with noted[0].scope():
+        events = traced(wrapped, model, args, kwargs)
+    return _to_the_end(events) if isinstance(events, Iterator) else events
 
 
 def _to_the_end(events: Iterator[Any]) -> Iterator[Any]:
     """The reader stops at the last event, so the span must have ended by then."""
     for event in events:
-        yield from [event, *events] if event["event"] == "message-finish" else (event,)
+        if event["event"] == "message-finish":
+            yield from [event, *events]
+        else:
+            yield event
 
 
-def _begin_events(model: Any, args: Args, kwargs: Kwargs) -> Step | None:
-    run, manager, stream = current_run(), kwargs["run_manager"], kwargs["stream"]
-    if run is not None and not run.recording:
-        return None
-    if traced_elsewhere(manager):
-        return calls.only_a_run(run, model, streaming=True)
-    step, reply = _start(run, "chat", model, manager.metadata, args[0], streaming=True)
+def _begin_events(model: Any, args: Args, kwargs: Kwargs) -> ModelCall:
+    manager, stream = kwargs["run_manager"], kwargs["stream"]
+    request = read_request(model, "chat", manager.metadata, kwargs, Messages(args[0], read_message))
+    request.streaming = True
+    call = _start(model, request, stream._bagtag[1], traced_elsewhere(manager))
+    reply: Reply = call.detail
+    reply.listen_to(manager)
+    call.read_result = lambda _: reply.read(_as_result(stream.output_message))
+    return call
 
-    def describe(_: None) -> Attributes:
-        return reply.describe_messages([stream.output_message] if stream.output_message else [], {})
 
-    step.describe = describe
-    return step
+def _as_result(message: Any) -> ChatResult | None:
+    return None if message is None else ChatResult(generations=[ChatGeneration(message=message)])

@@ -8,6 +8,7 @@ from bagtag import runtime
 from bagtag.compat.patching import Patches
 from bagtag.guard import Guard
 from bagtag.integrations import activation
+from bagtag.integrations.frameworks.langchain.config import enclosing_config
 from bagtag.registry import INTEGRATIONS
 
 _TRACERS = ("langfuse.", "openinference.", "opentelemetry.")
@@ -57,5 +58,5 @@ def _is_tracer(handler: Any) -> bool:
 
 def callbacks_in(config: Any) -> tuple[Any, Any]:
     """The callbacks of a call with this config: its own, and those of the runnable around it."""
-    around = sys.modules["langchain_core.runnables.config"].var_child_runnable_config.get()
+    around = enclosing_config()
     return config and config.get("callbacks"), around and around.get("callbacks")

@@ -4,7 +4,9 @@ from bagtag.compat.patching import Patches
 
 
 def install(patches: Patches) -> None:
-    from bagtag.integrations.frameworks.langgraph import checkpoints, graphs
+    # `bagtag.Agent` imports `checkpoints` through this package, and needs none of the hooks.
+    from bagtag.integrations.frameworks.langgraph import checkpoints, graphs, nodes
 
     graphs.install(patches)
+    nodes.install(patches)
     checkpoints.install(patches)

@@ -8,10 +8,10 @@ from langgraph.types import Command
 from bagtag.compat.patching import Patches
 from bagtag.context.model import EMPTY, RequestContext
 from bagtag.guard import Guard, logger
+from bagtag.integrations.frameworks.langgraph.graph_run import current_graph_run
 from bagtag.tracing import pauses
-from bagtag.tracing.hooks import Args, Kwargs, argument
 from bagtag.tracing.pauses import Pause
-from bagtag.tracing.runs import current_run
+from bagtag.tracing.wrappers import Args, Kwargs, argument
 
 Config = dict[str, Any]
 
@@ -26,19 +26,6 @@ class Found(NamedTuple):
     """What the paused run saved."""
 
 
-class GraphRun:
-    """What the hooks keep about one run of a graph."""
-
-    __slots__ = ("invoking", "saved", "streaming", "untraced_nodes")
-
-    def __init__(self, invoking: object, untraced_nodes: frozenset[str]) -> None:
-        self.invoking = invoking
-        """The graph, from the call of its `invoke` until that calls its `stream`."""
-        self.streaming = invoking is None
-        self.untraced_nodes = untraced_nodes
-        self.saved: str | None = None
-
-
 def install(patches: Patches) -> None:
     # This late, the context reaches the checkpointer alone, and no stream chunk or callback.
     for loop in ("SyncPregelLoop", "AsyncPregelLoop"):
@@ -50,8 +37,8 @@ def install(patches: Patches) -> None:
 
 def _save(wrapped: Any, loop: Any, args: Args, kwargs: Kwargs) -> Any:
     with _saving:
-        run = current_run()
-        if run is not None and type(run.detail) is GraphRun and not loop.is_nested:
+        run = current_graph_run()
+        if run is not None and not loop.is_nested:
             if run.detail.saved is None:
                 run.detail.saved = pauses.dump(run.context, run.span.get_span_context(), identity=True)
             *before, metadata, versions = args

@@ -1,7 +1,7 @@
-"""Spans for a graph's runs and nodes."""
+"""A graph's runs: their spans, their context, and how they end."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,49 +14,47 @@ from bagtag.compat.patching import Patches
 from bagtag.context import carriers
 from bagtag.context.scope import Snapshot
 from bagtag.context.streams import bind_to
-from bagtag.context.values import usable_id
-from bagtag.integrations.frameworks.langchain.other_tracers import traced_elsewhere
-from bagtag.integrations.frameworks.langgraph import checkpoints
-from bagtag.tracing import errors, genai, hooks
-from bagtag.tracing.hooks import Args, Kwargs, Wrapper, argument
-from bagtag.tracing.runs import Run, current_run
-from bagtag.tracing.steps import Step
+from bagtag.guard import Guard
+from bagtag.integrations.frameworks.langchain.config import Config, labels_of, run_name
+from bagtag.integrations.frameworks.langgraph import checkpoints, conversation
+from bagtag.integrations.frameworks.langgraph.graph_run import GraphRun, current_graph_run
+from bagtag.tracing import wrappers
+from bagtag.tracing.operations import Run
+from bagtag.tracing.records import RunInfo
+from bagtag.tracing.wrappers import Args, Kwargs, Wrapper, argument
 
-_NOT_PAUSED = checkpoints.Found()
-_UNTRACED = frozenset({"__start__"})
-_UNTRACED_IN_AGENTS = _UNTRACED | {"model", "tools"}
+_Begin = Callable[[bool, Any, Args, Kwargs], Run | Awaitable[Run]]
+
+_AGENT_MAKERS = ("langchain_create_agent", "deepagents")
+_guard = Guard("reading how a graph ended")
 
 
 def install(patches: Patches) -> None:
     _wrap_runs(patches, "langgraph.pregel.main:Pregel", _begin, _abegin)
     patches.after_import(
         "langgraph.pregel.remote",
-        lambda: _wrap_runs(patches, "langgraph.pregel.remote:RemoteGraph", _begin_remote, _begin_remote),
+        partial(_wrap_runs, patches, "langgraph.pregel.remote:RemoteGraph", _begin_remote, _begin_remote),
     )
     patches.wrap("langgraph.pregel.main:Pregel._apregel_stream_v3", _remember_until_awaited)
-    patches.trace("langgraph.pregel._runner:run_with_retry", hooks.around_call, _begin_node)
-    patches.trace("langgraph.pregel._runner:arun_with_retry", hooks.around_acall, _begin_node)
-    patches.wrap("langgraph.pregel._loop:PregelLoop._suppress_interrupt", _watch_for_pause)
+    patches.wrap("langgraph.pregel._loop:PregelLoop._suppress_interrupt", _note_the_ending)
 
 
-def _wrap_runs(patches: Patches, cls: str, begin: Any, abegin: Any) -> None:
-    patches.trace(f"{cls}.invoke", hooks.around_call, partial(begin, False))
-    patches.trace(f"{cls}.ainvoke", hooks.around_acall, partial(abegin, False))
-    patches.wrap(f"{cls}.stream", _unless_invoked(hooks.around_stream(partial(begin, True))))
-    patches.wrap(f"{cls}.astream", _unless_invoked(hooks.around_astream(partial(abegin, True))))
+def _wrap_runs(patches: Patches, cls: str, begin: _Begin, abegin: _Begin) -> None:
+    wrappers.trace(patches, f"{cls}.invoke", partial(begin, False))
+    wrappers.trace(patches, f"{cls}.ainvoke", partial(abegin, False))
+    stream = wrappers.traced(partial(begin, True), wrappers.generator)
+    patches.wrap(f"{cls}.stream", partial(_unless_invoked, stream))
+    astream = wrappers.traced(partial(abegin, True), wrappers.async_generator)
+    patches.wrap(f"{cls}.astream", partial(_unless_invoked, astream))
 
 
-def _unless_invoked(traced: Wrapper) -> Wrapper:
+def _unless_invoked(traced: Wrapper, wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> Any:
     """`invoke` reads `stream`, and the two are one run."""
-
-    def wrapper(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> Any:
-        run = current_run()
-        if run is not None and type(run.detail) is checkpoints.GraphRun and run.detail.invoking is graph:
-            run.detail.invoking = None
-            return wrapped(*args, **kwargs)
-        return traced(wrapped, graph, args, kwargs)
-
-    return wrapper
+    run = current_graph_run()
+    if run is not None and run.detail.invoking is graph:
+        run.detail.invoking = None
+        return wrapped(*args, **kwargs)
+    return traced(wrapped, graph, args, kwargs)
 
 
 def _remember_until_awaited(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -68,71 +66,82 @@ def _remember_until_awaited(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs
 
 
 def _begin(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> Run:
-    config = checkpoints.thread_to_resume(graph, args, kwargs)
-    found = _NOT_PAUSED if config is None else checkpoints.find_pause(graph, config)
-    return _start(streaming, graph, args, kwargs, found)
+    thread = checkpoints.thread_to_resume(graph, args, kwargs)
+    found = None if thread is None else checkpoints.find_pause(graph, thread)
+    return _start_local(streaming, graph, args, kwargs, found)
 
 
-def _abegin(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> Any:
-    config = checkpoints.thread_to_resume(graph, args, kwargs)
-    if config is None:
-        return _start(streaming, graph, args, kwargs)
+def _abegin(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> Run | Awaitable[Run]:
+    thread = checkpoints.thread_to_resume(graph, args, kwargs)
+    if thread is None:
+        return _start_local(streaming, graph, args, kwargs, None)
 
     async def resume() -> Run:
-        return _start(streaming, graph, args, kwargs, await checkpoints.afind_pause(graph, config))
+        return _start_local(streaming, graph, args, kwargs, await checkpoints.afind_pause(graph, thread))
 
     return resume()
 
 
+def _start_local(
+    streaming: bool, graph: Any, args: Args, kwargs: Kwargs, found: checkpoints.Found | None
+) -> Run:
+    info = _describe(streaming, graph, args, kwargs)
+    if (context := kwargs.get("context")) is not None:
+        context = _as_schema(context, graph.context_schema)
+        info.carrier, info.given = carriers.prepare(context, graph.context_schema)
+        kwargs["context"] = context if info.carrier is None else info.carrier
+    if found is not None and found.interrupts is not None:
+        info.resuming, info.pause = True, found.pause
+        info.approvals = conversation.approvals(argument(args, kwargs, 0, "input"), found.interrupts)
+    return _start(info, graph)
+
+
 def _begin_remote(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> Run:
     """The context goes to a server, so it must hold only what the caller put there, even within a run."""
-    given = carriers.prepare(context := kwargs.get("context"))[1]
+    info = _describe(streaming, graph, args, kwargs)
+    context = kwargs.get("context")
+    info.given = carriers.prepare(context)[1]
     if type(context) is carriers.RunDict:
         kwargs["context"] = context.shared
-    run = _run(streaming, graph, argument(args, kwargs, 1, "config"), _NOT_PAUSED, None, given)
-    run.state.carriers = ()
+    run = _start(info, graph)
+    run.forget_carriers()
+    run.on_end = partial(_note_remote_result, run)
     return run
 
 
-def _start(
-    streaming: bool, graph: Any, args: Args, kwargs: Kwargs, found: checkpoints.Found = _NOT_PAUSED
-) -> Run:
-    carrier = given = None
-    if (context := kwargs.get("context")) is not None:
-        context = _as_schema(context, graph.context_schema)
-        carrier, given = carriers.prepare(context, graph.context_schema)
-        kwargs["context"] = context if carrier is None else carrier
-    return _run(streaming, graph, argument(args, kwargs, 1, "config"), found, carrier, given)
+def _note_remote_result(run: Run, state: object) -> None:
+    if isinstance(state, dict) and state.get("__interrupt__"):
+        run.mark_paused(conversation.question(state["__interrupt__"]))
+    else:
+        run.output = conversation.output_of(state)
 
 
-def _run(streaming: bool, graph: Any, config: Any, found: checkpoints.Found, carrier: Any, given: Any) -> Run:
-    config, bound = config or {}, graph.config or {}
+def _describe(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> RunInfo:
+    given = argument(args, kwargs, 0, "input")
+    config, bound = argument(args, kwargs, 1, "config") or {}, graph.config or {}
     metadata = bound.get("metadata") or {}
-    made_by = metadata.get("ls_integration")
-    is_agent = made_by in ("langchain_create_agent", "deepagents")
-    name = str(metadata.get("lc_agent_name") or bound.get("run_name") or graph.name)
-    label, attributes, kind = (genai.agent if is_agent else genai.workflow)(
-        str(config.get("run_name") or name)
-    )
-    silenced = made_by == "deepagents" and runtime.current.settings.is_switched_off("deepagents")
-    run = Run(
-        None if silenced else label,
-        attributes,
-        kind,
-        known={
-            "agent_id": usable_id(name),
-            "framework": "langchain" if is_agent else "langgraph",
-            "thread_id": _thread_id(config) or _thread_id(bound),
-        },
+    is_agent = metadata.get("ls_integration") in _AGENT_MAKERS
+    own_name = str(metadata.get("lc_agent_name") or run_name(bound) or graph.name)
+    return RunInfo(
+        name=run_name(config) or run_name(bound) or own_name,
+        framework="langchain" if is_agent else "langgraph",
+        kind="agent" if is_agent else "workflow",
         streaming=streaming,
-        resuming=found.interrupts is not None,
-        pause=found.pause,
-        carrier=carrier,
-        given=given,
+        agent_id=own_name,
+        thread_id=_thread_id(config, bound),
+        labels=labels_of(bound, config),
+        input=conversation.input_of(given),
+        answer=conversation.answer(given),
     )
-    run.detail = checkpoints.GraphRun(
-        None if streaming else graph, _UNTRACED_IN_AGENTS if is_agent else _UNTRACED
-    )
+
+
+def _start(info: RunInfo, graph: Any) -> Run:
+    made_by = ((graph.config or {}).get("metadata") or {}).get("ls_integration")
+    switched_off = made_by == "deepagents" and runtime.current.settings.is_switched_off("deepagents")
+    run = Run(info, span=not switched_off)
+    if switched_off:
+        run.traced_elsewhere = True
+    run.detail = GraphRun(None if info.streaming else graph, info.kind == "agent")
     return run
 
 
@@ -146,41 +155,22 @@ def _as_schema(context: Any, schema: Any) -> Any:
     return context
 
 
-def _thread_id(config: Mapping[str, Any]) -> str | None:
-    thread_id = (config.get("configurable") or config).get("thread_id")
-    return None if thread_id is None else usable_id(thread_id)
+def _thread_id(*configs: Config) -> object:
+    for config in configs:
+        thread_id = (config.get("configurable") or config).get("thread_id")
+        if thread_id is not None:
+            return thread_id
+    return None
 
 
-class _Node:
-    """Watches a node for a pause: nothing else sees one whose reader leaves at the interrupt's chunk."""
-
-    __slots__ = ("_run", "_step")
-
-    def __init__(self, run: Run, step: Step | None) -> None:
-        self._run, self._step = run, step
-
-    def end(self, error: BaseException | None = None, result: Any = None) -> None:
-        if isinstance(error, GraphInterrupt):
-            self._run.outcome = errors.INTERRUPTED
-        if self._step is not None:
-            self._step.end(error)
-
-
-def _begin_node(task: Any, args: Args, kwargs: Kwargs) -> Step | _Node | None:
-    run = current_run()
-    if run is None or not run.recording or type(run.detail) is not checkpoints.GraphRun:
-        return None
-    step = None
-    if task.name not in run.detail.untraced_nodes and not traced_elsewhere(task.config.get("callbacks")):
-        step = Step(*genai.node(task.name))
-    return _Node(run, step) if run.detail.streaming else step
-
-
-def _watch_for_pause(wrapped: Any, loop: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The only place that sees a static interrupt."""
-    if (
-        isinstance(argument(args, kwargs, 1, "exc_value"), GraphInterrupt)
-        and (run := current_run()) is not None
-    ):
-        run.outcome = errors.INTERRUPTED
-    return wrapped(*args, **kwargs)
+def _note_the_ending(wrapped: Any, loop: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The graph's loop ends here, streamed or not. Nothing else sees a static interrupt."""
+    run, error = current_graph_run(), argument(args, kwargs, 1, "exc_value")
+    if run is not None and isinstance(error, GraphInterrupt):
+        with _guard:
+            run.mark_paused(conversation.question(error.args[0] if error.args else ()))
+    suppressed = wrapped(*args, **kwargs)
+    if run is not None and error is None:
+        with _guard:
+            run.output = conversation.output_of(loop.output)
+    return suppressed

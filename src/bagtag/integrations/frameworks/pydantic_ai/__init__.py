@@ -1,11 +1,12 @@
 """PydanticAI."""
 
 from bagtag.compat.patching import Patches
-from bagtag.integrations.frameworks.pydantic_ai import direct, runs, steps, streams
+from bagtag.integrations.frameworks.pydantic_ai import embeddings, models, runs, streams, tools
 
 
 def install(patches: Patches) -> None:
     runs.install(patches)
     streams.install(patches)
-    steps.install(patches)
-    patches.after_import("pydantic_ai.direct", lambda: direct.install(patches))
+    models.install(patches)
+    embeddings.install(patches)
+    tools.install(patches)

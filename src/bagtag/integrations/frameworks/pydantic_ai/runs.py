@@ -1,6 +1,8 @@
 """A run's span and context. Every way to run an agent passes through `Agent.iter`."""
 
+import asyncio
 import sys
+from contextlib import nullcontext
 from itertools import islice
 from types import FrameType, TracebackType
 from typing import Any
@@ -9,12 +11,15 @@ from pydantic_ai import DeferredToolRequests
 
 from bagtag.compat.patching import Patches
 from bagtag.context import carriers
-from bagtag.context.scope import Scope, Snapshot, active, active_state
-from bagtag.context.values import usable_id
+from bagtag.context.blocks import enter_block
+from bagtag.context.scope import Snapshot, active, active_state
 from bagtag.guard import Guard
-from bagtag.tracing import errors, genai, hooks, pauses
-from bagtag.tracing.hooks import Args, Kwargs
-from bagtag.tracing.runs import Run
+from bagtag.integrations.frameworks.model_apis.fields import get, items
+from bagtag.integrations.frameworks.pydantic_ai import conversation
+from bagtag.tracing import pauses, wrappers
+from bagtag.tracing.operations import Run
+from bagtag.tracing.records import RunInfo
+from bagtag.tracing.wrappers import Args, Kwargs, argument
 
 FRAMEWORK = "pydantic_ai"
 
@@ -25,8 +30,8 @@ _guard = Guard("following a PydanticAI run")
 
 def install(patches: Patches) -> None:
     patches.wrap("pydantic_ai.agent:Agent.iter", _iter)
-    patches.find("pydantic_ai.agent:Agent._infer_name")
-    patches.find("pydantic_ai.agent:Agent._get_deps")
+    patches.require("pydantic_ai.agent:Agent._infer_name")
+    patches.require("pydantic_ai.agent:Agent._get_deps")
     patches.replace("pydantic_ai.run:AgentRun.result", _watch_for_pause)
 
 
@@ -40,24 +45,26 @@ def infer_name(agent: Any, kwargs: Kwargs, wrapper: FrameType) -> None:
 
 def _iter(wrapped: Any, agent: Any, args: Args, kwargs: Kwargs) -> Any:
     infer_name(agent, kwargs, sys._getframe())
-    return _Iter(wrapped, agent, args, kwargs)
+    return _TracedIter(wrapped, agent, args, kwargs)
 
 
-class _Iter:
-    """The run is current in the block's body, which is what drives it."""
+class _TracedIter:
+    """`Agent.iter`'s context manager. The run is current in the block's body, which is what drives it."""
 
     def __init__(self, *call: Any) -> None:
         self._call = call
         self._made_in = Snapshot()
-        self._visit: Scope | None = None
         self._run: Run | None = None
 
     async def __aenter__(self) -> Any:
         wrapped, agent, args, kwargs = self._call
-        if self._made_in.state is not active_state():
-            self._visit = self._made_in.scope()
-            self._visit.__enter__()
-        self._run = run = hooks.start(_begin, agent, args, kwargs)
+        with nullcontext() if self._made_in.state is active_state() else self._made_in.scope():
+            self._run = run = wrappers.start(_begin, agent, args, kwargs)
+            inside = Snapshot()
+            if run is not None:
+                run.leave()
+        # The block may lie in a generator, whose reader must not find itself in the run.
+        self._scope = enter_block(inside.scope())
         try:
             self._native = wrapped(*args, **kwargs)
             self._agent_run = agent_run = await self._native.__aenter__()
@@ -78,70 +85,77 @@ class _Iter:
             # PydanticAI's clean-up fails if another task closes the run, which is still a reader leaving.
             self._end(error if kind is GeneratorExit else raised)
             raise
-        if self._run is not None and (suppressed or error is None):
+        if suppressed:
+            error = None
+        if self._run is not None and error is None:
             with _guard:
-                if self._agent_run.result is None:
-                    self._run.outcome = errors.CANCELLED
-                else:
-                    self._run.error = None
-        self._end(None if suppressed else error)
+                _note_result(self._run, self._agent_run.result)
+        self._end(error)
         return suppressed
 
     def _end(self, error: BaseException | None) -> None:
-        run, visit = self._run, self._visit
-        self.__dict__.clear()
+        run, scope = self._run, self._scope
+        self.__dict__.clear()  # The application may keep this object, and it holds the deps.
+        scope.__exit__(None if error is None else type(error), error, None)
         if run is not None:
             run.end(error)
-        if visit is not None:
-            visit.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
 
 
 def _begin(agent: Any, args: Args, kwargs: Kwargs) -> Run:
+    scope = active()
+    info = RunInfo(
+        name=agent.name or "agent",
+        framework=FRAMEWORK,
+        streaming=scope is not None and scope.streaming_framework == FRAMEWORK,
+        user_id=kwargs.get("user_id"),
+    )
     passed = kwargs.get("deps")
     deps = agent._get_deps(passed) if hasattr(agent, "_get_deps") else passed
-    carrier, given = carriers.prepare(deps, agent.deps_type)
-    if carrier is not None and deps is passed:
-        kwargs["deps"] = carrier
+    info.carrier, info.given = carriers.prepare(deps, agent.deps_type)
+    if info.carrier is not None and deps is passed:
+        kwargs["deps"] = info.carrier
 
-    conversation = kwargs.get("conversation")
-    history = (kwargs.get("message_history") if conversation is None else conversation.messages) or ()
-    recent = list(islice(reversed(history), _RECENT))
-    thread_id = kwargs.get("conversation_id") if conversation is None else conversation.conversation_id
+    history, thread_id = kwargs.get("message_history"), kwargs.get("conversation_id")
+    if (saved := kwargs.get("conversation")) is not None:
+        history, thread_id = saved.messages, saved.conversation_id
+    recent = list(islice(reversed(history or ()), _RECENT))
     if thread_id is None:
-        thread_id = next(
-            filter(None, (getattr(message, "conversation_id", None) for message in recent)), None
-        )
-    resuming = kwargs.get("deferred_tool_results") is not None
-    response = _last_response(recent) if resuming else None
+        thread_id = next(filter(None, (get(message, "conversation_id") for message in recent)), None)
+    info.thread_id = None if thread_id == "new" else thread_id
+    info.input = conversation.input_of(argument(args, kwargs, 0, "user_prompt"), recent)
 
-    name, scope = agent.name or "agent", active()
-    return Run(
-        *genai.agent(name),
-        known={
-            "agent_id": usable_id(name),
-            "framework": FRAMEWORK,
-            "thread_id": None if thread_id == "new" else usable_id(thread_id),
-            "user_id": usable_id(kwargs.get("user_id")),
-        },
-        streaming=scope is not None and scope.streaming_framework == FRAMEWORK,
-        resuming=resuming,
+    if (results := kwargs.get("deferred_tool_results")) is not None:
+        response = _last_response(recent)
+        info.resuming = True
         # History can pass through a browser, so it is never asked who the user is.
-        pause=response and pauses.load(response.metadata, identity=False),
-        carrier=carrier,
-        given=given,
-    )
+        info.pause = pauses.load(get(response, "metadata"), identity=False)
+        info.approvals = conversation.approvals(results, items(response, "parts"))
+        info.answer = conversation.answer(results)
+    return Run(info)
 
 
 def _follow(run: Run, agent_run: Any) -> None:
     agent_run._bagtag = run
-    if getattr(agent_run.ctx.deps, "instrumentation_settings", None) is not None:
-        run.recording = False  # PydanticAI, or Logfire, makes the model and tool spans.
-    run.adopt_thread(usable_id(agent_run.conversation_id))
+    run.adopt_thread(agent_run.conversation_id)
     run.detail = agent_run
 
 
+def is_instrumented(run: Run) -> bool:
+    """Whether PydanticAI, or Logfire, makes the spans of the agent's own model and tool calls."""
+    return get(run.detail, "ctx", "deps", "instrumentation_settings") is not None
+
+
+def _note_result(run: Run, result: Any) -> None:
+    if result is None:  # The block was left before the agent had finished.
+        run.error = run.error or asyncio.CancelledError()
+        return
+    run.error = None  # The run has recovered from any error that its reader met.
+    if not isinstance(result.output, DeferredToolRequests):
+        run.output = conversation.output_of(result)
+
+
 def _last_response(newest_first: Any) -> Any:
-    return next((message for message in newest_first if getattr(message, "kind", None) == "response"), None)
+    return next((message for message in newest_first if get(message, "kind") == "response"), None)
 
 
 def _watch_for_pause(original: Any) -> property:
@@ -151,15 +165,16 @@ def _watch_for_pause(original: Any) -> property:
         found = original.__get__(agent_run)
         if found is not None and isinstance(found.output, DeferredToolRequests):
             with _guard:
-                mark_pause(agent_run.__dict__.get("_bagtag"), agent_run.all_messages())
+                mark_pause(agent_run.__dict__.get("_bagtag"), found.output, agent_run.all_messages())
         return found
 
     return property(result, doc=original.__doc__)
 
 
-def mark_pause(run: Run | None, messages: list[Any]) -> None:
-    if run is not None and run.open:
-        run.outcome = errors.INTERRUPTED
-        if response := _last_response(reversed(messages)):
-            saved = pauses.dump(run.context, run.span.get_span_context(), identity=False)
-            response.metadata = {**(response.metadata or {}), pauses.KEY: saved}
+def mark_pause(run: Run | None, requests: DeferredToolRequests, history: list[Any]) -> None:
+    if run is None or not run.open:
+        return
+    run.mark_paused(conversation.question(requests))
+    if response := _last_response(reversed(history)):
+        saved = pauses.dump(run.context, run.span.get_span_context(), identity=False)
+        response.metadata = {**(response.metadata or {}), pauses.KEY: saved}

@@ -8,12 +8,12 @@ from typing import Any
 from pydantic_ai import DeferredToolRequests
 
 from bagtag.compat.patching import Patches
-from bagtag.context.scope import OTEL, SCOPE, Scope, Snapshot, active_state
+from bagtag.context.scope import Scope, Snapshot, Visit, active_state
 from bagtag.context.streams import IsolatedContext, bind_to, first_step
 from bagtag.guard import Guard
 from bagtag.integrations.frameworks.pydantic_ai.runs import FRAMEWORK, infer_name, mark_pause
-from bagtag.tracing.hooks import Args, Kwargs
-from bagtag.tracing.runs import current_run
+from bagtag.tracing.operations import current_run
+from bagtag.tracing.wrappers import Args, Kwargs
 
 _AGENT = "pydantic_ai.agent.abstract:AbstractAgent"
 _RESULT = "pydantic_ai.result:StreamedRunResult"
@@ -81,8 +81,9 @@ def _after_reading(result: Any, error: BaseException | None) -> None:
     if isinstance(error, Exception):
         run.error = error
     with _guard:
-        if isinstance(getattr(run.detail.result, "output", None), DeferredToolRequests):
-            mark_pause(run, result.all_messages())  # The reader has a history of its own.
+        output = getattr(run.detail.result, "output", None)
+        if isinstance(output, DeferredToolRequests):
+            mark_pause(run, output, result.all_messages())  # The reader has a history of its own.
 
 
 def _read_stream(wrapped: Any, result: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -92,25 +93,22 @@ def _read_stream(wrapped: Any, result: Any, args: Args, kwargs: Kwargs) -> Any:
 
 async def _read_in(scope: Scope, stream: Any, result: Any) -> AsyncIterator[Any]:
     """Visits the run for each chunk. Isolation would copy the variables that PydanticAI sets each time."""
-    step = first_step(stream)
+    visit, step = Visit(scope), first_step(stream)
     try:
         while True:
-            request, span = SCOPE.set(scope), OTEL.set(scope.otel)
-            try:
-                chunk = await step
-            except StopAsyncIteration:
-                _after_reading(result, None)
-                return
-            except Exception as error:
-                _after_reading(result, error)
-                raise
-            finally:
-                SCOPE.reset(request)
-                OTEL.reset(span)
+            with visit:
+                try:
+                    chunk = await step
+                except StopAsyncIteration:
+                    _after_reading(result, None)
+                    return
+                except Exception as error:
+                    _after_reading(result, error)
+                    raise
             yield chunk
             step = anext(stream)
     finally:
-        scope.ended = True
+        scope.end()
         await stream.aclose()
 
 

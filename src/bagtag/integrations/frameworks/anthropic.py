@@ -1,7 +1,0 @@
-"""Anthropic."""
-
-from bagtag.compat.patching import Patches
-
-
-def install(patches: Patches) -> None:
-    pass
