@@ -15,6 +15,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import Link, SpanContext, SpanKind, StatusCode, TraceFlags, TraceState
 
+from bagtag.compat.otel_spans import copy_of
 from bagtag.export.sinks.otlp.encoding import Encoder, request_of
 from tests.support.otlp import decode
 
@@ -128,7 +129,8 @@ def test_the_cache_keeps_no_content_and_does_not_grow_for_ever():
 
 def test_encoding_takes_under_a_quarter_of_the_sdks_cpu_time():
     shared = {f"name.{number}": f"value {number}" for number in range(14)}
-    spans = [ended(attributes=shared | {"id": str(number)}) for number in range(100)]
+    span = ended()
+    spans = [copy_of(span, attributes=shared | {"id": str(number)}) for number in range(100)]
 
     def cost(encode):
         return min(timeit.repeat(encode, timer=time.thread_time, number=1, repeat=15))

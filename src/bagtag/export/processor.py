@@ -23,6 +23,7 @@ from bagtag.export.external import (
 from bagtag.export.sink import Hooks, ProviderInfo, Sink
 from bagtag.export.waiting import all_true
 from bagtag.guard import Guard
+from bagtag.tracing import outgoing
 from bagtag.tracing.stamping import StampingSpanProcessor
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ class _Plan:
                     ending(span)  # type: ignore[arg-type]
         if not self.on_end:
             return
+        span = outgoing.prepare(span)
         for sink, on_end in self.on_end:
             try:
                 on_end(span)
@@ -168,7 +170,7 @@ class RoutingSpanProcessor(EndingSpanProcessor):
         if self.pipeline is None:
             return
         with _guard:
-            self._stamping._on_ending(span)
+            self._stamping.on_ending(span)
             for hook in self._current_plan().on_ending:
                 hook(span)
             for extra in self._extras:
@@ -245,7 +247,7 @@ class SinkProcessor(EndingSpanProcessor):
         with _guard:
             self._look_at_provider(span)
             if self._must_stamp:
-                self._stamping._on_ending(span)
+                self._stamping.on_ending(span)
             for hook in self._plan.on_ending:
                 hook(span)
 
