@@ -178,7 +178,6 @@ def test_code_under_a_saved_context_is_in_its_request():
     assert user() is None
 
 
-@pytest.mark.xfail(reason="the stamping processor does not ask state_for yet")
 def test_a_span_started_with_a_saved_context_is_its_requests(bagtag_spans):
     tracer, ann = trace.get_tracer("app"), saved_in(user_id="ann")
     tracer.start_span("outside", ann).end()

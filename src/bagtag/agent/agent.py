@@ -1,31 +1,32 @@
 """`Agent`: the same few calls on every framework. The integrations do the tracing, as for native calls."""
 
-import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager
+from functools import partial
 from typing import Any, TypeVar, overload
 
 from cachetools import LRUCache
 
-from bagtag.agent.adapter import Adapter, Call, Outcome
 from bagtag.agent.factory import Native
-from bagtag.agent.pauses import USED, Paused, Pauses, ResumeError, ResumeRequest, Thread
-from bagtag.agent.results import AgentResult, AsyncStream, SyncStream
+from bagtag.agent.pauses import USED, Pauses, ResumeRequest
+from bagtag.agent.results import AgentResult, AsyncStream, Resumers, SyncStream
+from bagtag.compat.forks import new_lock
 from bagtag.context import carriers
 from bagtag.context.merge import merge
 from bagtag.context.model import (
-    Provenance,
     construct_unvalidated,
     is_made_up,
     locals_of,
     new_thread_id,
-    provenance_of,
-    tenant_of,
+    origins_of,
+    owner_of,
 )
+from bagtag.context.provenance import thread_is_inferred, without_labels
 from bagtag.context.runs import Watch, current_run_scope, sources
 from bagtag.context.scope import Snapshot, current, is_inbound
 from bagtag.context.streams import bind_to
 from bagtag.integrations import activation
+from bagtag.integrations.frameworks.adapter import Adapter, Call, Outcome, Paused, ResumeError, Thread
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,6 +37,14 @@ class Agent:
     """Wraps a PydanticAI agent, a LangChain or Deep agent, a compiled graph, or `build(model, tools)`.
 
     Every call takes its carrier as `deps=` or `context=`. Other keywords go to the native call.
+
+    Args:
+        native: The framework's agent, or a function that builds one from a model and a list of tools.
+        model: The model to give to that function.
+
+    Example:
+        >>> agent = bagtag.Agent(create_agent, model=llm)
+        >>> agent.run_sync("Where is order 7?").output
     """
 
     def __init__(self, native: Any, *, model: Any = None) -> None:
@@ -44,10 +53,11 @@ class Agent:
         # Apart, so that one-off runs never push out a conversation.
         self._named: LRUCache[object, Thread] = LRUCache(MAX_THREADS)
         self._made_up: LRUCache[object, Thread] = LRUCache(MAX_THREADS)
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     @property
     def native(self) -> Any:
+        """The framework's own agent."""
         return self._native.adapter.native
 
     @overload
@@ -70,11 +80,13 @@ class Agent:
             return self._result(call, watch, await adapter.arun(call))
 
     def run_sync(self, prompt: Any, **options: Any) -> AgentResult:
+        """`run`, for code that is not async."""
         adapter, call = self._turn(prompt, options)
         with (watch := Watch()):
             return self._result(call, watch, adapter.run(call))
 
     def stream(self, prompt: Any, **options: Any) -> AsyncStream:
+        """Like `run`, but yields the reply's text as it comes. The stream has the `result` at its end."""
         adapter, call = self._turn(prompt, options)
 
         async def items() -> AsyncGenerator[str | AgentResult]:
@@ -86,6 +98,7 @@ class Agent:
         return AsyncStream(bind_to(Snapshot(), items()))
 
     def stream_sync(self, prompt: Any, **options: Any) -> SyncStream:
+        """`stream`, for code that is not async."""
         adapter, call = self._turn(prompt, options)
 
         def items() -> Generator[str | AgentResult]:
@@ -104,6 +117,7 @@ class Agent:
         return await self._resume(value, options, None)
 
     def resume_sync(self, value: Any = None, **options: Any) -> AgentResult:
+        """`resume`, for code that is not async."""
         return self._resume_sync(value, options, None)
 
     async def _resume(self, value: Any, options: dict[str, Any], paused: Paused | None) -> AgentResult:
@@ -123,17 +137,18 @@ class Agent:
         deps, context = options.pop("deps", None), options.pop("context", None)
         if deps is not None and context is not None and deps is not context:
             raise TypeError("deps= and context= are the same argument; give one of them")
-        carrier, adapter = context if deps is None else deps, self._native.adapter
+        carrier = context if deps is None else deps
+        adapter = self._native.adapter
         activation.require(adapter.integration)
-        given, enclosing, _, _ = sources(carriers.prepare(carrier)[1])
-        merged = merge(given, enclosing)
+        given, enclosing, _, _ = sources(carriers.prepare(carrier, adapter.carrier_type)[1])
+        merged = without_labels(merge(given, enclosing))
         if merged.user_id is None and options.get("user_id"):
             merged = merged.model_copy(update={"user_id": options["user_id"]})
         # A thread that a run inferred is that run's own, though it may be handed back to name its pause.
-        names_thread = not provenance_of(merged) & Provenance.THREAD_INFERRED or (
-            resuming and current_run_scope() is None
-        )
-        thread_id = adapter.thread_in(options) or (merged.thread_id if names_thread else None)
+        names_thread = not thread_is_inferred(merged) or (resuming and current_run_scope() is None)
+        thread_id = adapter.thread_in(options)
+        if thread_id is None and names_thread:
+            thread_id = merged.thread_id
         supplied = any(
             source is not None and source.request_id == merged.request_id for source in (given, enclosing)
         )
@@ -144,7 +159,7 @@ class Agent:
         adapter, resumer = self._who(options, resuming=False)
         thread = Thread(resumer.thread_id or new_thread_id())
         if not adapter.keeps_threads:
-            thread.owner = (tenant_of(resumer.context), resumer.context.user_id)
+            thread.owner = owner_of(resumer.context)
             threads = self._made_up if is_made_up(thread.id) else self._named
             with self._lock:
                 thread = threads.setdefault((thread.owner, thread.id), thread)
@@ -194,25 +209,17 @@ class Agent:
     def _result(self, call: Call, watch: Watch, outcome: Outcome) -> AgentResult:
         run, watch.run = watch.run, None
         ran = current() if run is None else run.context
-        context = construct_unvalidated(
-            ran.__dict__, provenance_of(ran) & ~Provenance.FROM_RUN, locals_of(ran)
-        )
-        trace_id = 0 if run is None else run.trace_id
-        paused = (
-            Paused(call.thread, context, outcome.pause, call.carrier, call.options)
-            if outcome.interrupts
-            else None
-        )
+        # The caller may put this in a carrier on purpose, so it must not pass for a copy taken in the run.
+        context = construct_unvalidated(ran.__dict__, origins_of(ran), locals_of(ran))
+        trace_id = f"{run.trace_id:032x}" if run is not None and run.trace_id else None
+        paused = resumers = None
+        if outcome.interrupts:
+            paused = Paused(call.thread, context, outcome.pause, call.carrier, call.options)
+            resumers = Resumers(
+                partial(self._resume, paused=paused), partial(self._resume_sync, paused=paused)
+            )
         self._pauses.replace(call.thread, paused)
-        return AgentResult(
-            outcome.output,
-            outcome.interrupts,
-            context,
-            f"{trace_id:032x}" if trace_id else None,
-            outcome.raw,
-            self,
-            paused,
-        )
+        return AgentResult(outcome.output, outcome.interrupts, context, trace_id, outcome.raw, resumers)
 
 
 def _nothing_paused(resumer: ResumeRequest) -> ResumeError:

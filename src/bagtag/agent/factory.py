@@ -1,27 +1,25 @@
 """Recognises a framework's agent, or builds one, and gives it tools."""
 
 import sys
-import threading
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
-from bagtag.agent.adapter import Adapter
+from bagtag.compat.forks import new_lock
+from bagtag.integrations.frameworks.adapter import FRAMEWORKS, Adapter
 
 
-def _is(value: object, module: str, name: str) -> bool:
+def _is_instance(value: object, class_name: str) -> bool:
     """`isinstance` without an import: a framework that is not loaded has made nothing."""
+    module, _, name = class_name.partition(":")
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def _adapter_for(native: Any) -> Adapter | None:
-    if _is(native, "pydantic_ai.agent.abstract", "AbstractAgent"):
-        from bagtag.agent.pydantic_agents import PydanticAIAdapter
-
-        return PydanticAIAdapter(native)
-    if _is(native, "langgraph.pregel.main", "Pregel"):
-        from bagtag.agent.graphs import GraphAdapter
-
-        return GraphAdapter(native)
+def _adapter_for(native: object) -> Adapter | None:
+    for framework in FRAMEWORKS:
+        if _is_instance(native, framework.agent_class):
+            adapter: Adapter = import_module(framework.module).adapt(native)
+            return adapter
     return None
 
 
@@ -41,7 +39,7 @@ class Native:
         self._build = None if self._adapter else source
         self._model = model
         self._tools: list[Any] = []
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         if self._adapter is None and not callable(source):
             raise _not_an_agent(source)
         if self._adapter is not None and model is not None:
@@ -63,30 +61,14 @@ class Native:
             with self._lock:
                 self._tools.append(self._as_tool(function, options))
                 self._adapter = None
-        elif self.adapter.integration == "pydantic_ai":
-            from pydantic_ai import Tool
-
-            agent = self.adapter.native
-            (agent.tool if Tool(function).takes_ctx else agent.tool_plain)(**options)(function)
         else:
-            raise TypeError(
-                "A compiled graph cannot take more tools; pass a function instead: "
-                "Agent(build, model=llm), where build(llm, tools) returns the graph"
-            )
+            self.adapter.add_tool(function, options)
 
     def _as_tool(self, function: Any, options: dict[str, Any]) -> Any:
         """In the form of the model's framework. Every framework takes a plain function too."""
-        if _is(self._model, "langchain_core.runnables.base", "Runnable"):
-            from langchain_core.tools import BaseTool, tool
-
-            if isinstance(function, BaseTool):
-                return function
-            described = {} if function.__doc__ else {"description": function.__name__}
-            return tool(options.pop("name", function.__name__), **(described | options))(function)
-        if _is(self._model, "pydantic_ai.models", "Model"):
-            from pydantic_ai import Tool
-
-            return Tool(function, **options)
+        for framework in FRAMEWORKS:
+            if _is_instance(self._model, framework.model_class):
+                return import_module(framework.module).as_tool(function, options)
         if options:
             raise TypeError(
                 "Tool options need model= to be a model object, which says what framework they are for"

@@ -1,20 +1,30 @@
 """What a call of `Agent` gives back."""
 
-from __future__ import annotations
-
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, NamedTuple, Self
 
-from bagtag.agent.pauses import Interrupt, Paused, ResumeError
 from bagtag.context.model import RequestContext
+from bagtag.integrations.frameworks.adapter import Interrupt, ResumeError
 
-if TYPE_CHECKING:
-    from bagtag.agent.agent import Agent
+
+class Resumers(NamedTuple):
+    """The two ways to resume one pause. Each takes the answer and the call's keywords."""
+
+    asynchronous: Callable[[Any, dict[str, Any]], Awaitable["AgentResult"]]
+    synchronous: Callable[[Any, dict[str, Any]], "AgentResult"]
 
 
 @dataclass(frozen=True)
 class AgentResult:
+    """How one call of `Agent` ended.
+
+    Example:
+        >>> result = agent.run_sync("Refund order 7")
+        >>> if result.is_interrupted():
+        ...     result = result.resume_sync("approve")
+    """
+
     output: Any
     """The reply's text or structured output, or a graph's state if it has no messages. `None` at a pause."""
     interrupts: tuple[Interrupt, ...]
@@ -23,23 +33,24 @@ class AgentResult:
     trace_id: str | None
     raw: Any = field(repr=False)
     """What the framework returned."""
-    _agent: Agent = field(repr=False)
-    _paused: Paused | None = field(repr=False)
+    _resumers: Resumers | None = field(repr=False, compare=False)
 
     def is_interrupted(self) -> bool:
+        """Whether the run has paused, and waits for `resume`."""
         return bool(self.interrupts)
 
-    async def resume(self, value: Any = None, **options: Any) -> AgentResult:
+    async def resume(self, value: Any = None, **options: Any) -> "AgentResult":
         """Resume this very pause. It takes what `Agent.resume` takes."""
-        return await self._agent._resume(value, options, self._pause())
+        return await self._resumers_of_pause().asynchronous(value, options)
 
-    def resume_sync(self, value: Any = None, **options: Any) -> AgentResult:
-        return self._agent._resume_sync(value, options, self._pause())
+    def resume_sync(self, value: Any = None, **options: Any) -> "AgentResult":
+        """`resume`, for code that is not async."""
+        return self._resumers_of_pause().synchronous(value, options)
 
-    def _pause(self) -> Paused:
-        if self._paused is None:
+    def _resumers_of_pause(self) -> Resumers:
+        if self._resumers is None:
             raise ResumeError("Nothing to resume: this run finished without a pause")
-        return self._paused
+        return self._resumers
 
 
 class _Stream:

@@ -1,4 +1,4 @@
-"""What bagtag reads of CPython's frames, and of the inside of a `contextvars.Context`."""
+"""What bagtag reads of CPython's frames, context variables and process pools."""
 
 import gc
 import sys
@@ -53,6 +53,15 @@ def context_of_task(task: Any) -> Context | None:
 def context_of_runner(runner: object) -> Context | None:
     """The context that an `asyncio.Runner` runs its coroutines in, once it has one."""
     return next((held for held in vars(runner).values() if type(held) is Context), None)
+
+
+def pool_workers_result_pipe(process: Any) -> object:
+    """The pipe on which `process` sends its results, if it is a worker of a standard pool."""
+    target = getattr(process, "_target", None)
+    if getattr(target, "__module__", None) not in ("multiprocessing.pool", "concurrent.futures.process"):
+        return None
+    results = getattr(process, "_args", ())[1:2]
+    return getattr(results[0], "_writer", None) if results else None
 
 
 def calling_frame(depth: int) -> FrameType | None:

@@ -145,6 +145,7 @@ class _Replacement:
     def __init__(self, original: Any, *, inherited: bool) -> None:
         self.original = original
         self.inherited = inherited
+        self.stores_values = bool(inspect.isdatadescriptor(original))
 
     @staticmethod
     def is_needed_for(original: object) -> bool:
@@ -158,7 +159,7 @@ class _Field(_Replacement):
         if carrier is not None:
             if (context := _running(carrier)) is not None:
                 return context
-            if not inspect.isdatadescriptor(self.original) and FIELD in getattr(carrier, "__dict__", ()):
+            if not self.stores_values and FIELD in getattr(carrier, "__dict__", ()):
                 return carrier.__dict__[FIELD]
         if self.original is _ABSENT:
             raise AttributeError(FIELD)
@@ -167,13 +168,13 @@ class _Field(_Replacement):
         return self.original
 
     def __set__(self, carrier: object, value: object) -> None:
-        if inspect.isdatadescriptor(self.original):
+        if self.stores_values:
             self.original.__set__(carrier, value)
         else:
             carrier.__dict__[FIELD] = value
 
     def __delete__(self, carrier: object) -> None:
-        if inspect.isdatadescriptor(self.original):
+        if self.stores_values:
             self.original.__delete__(carrier)
         elif carrier.__dict__.pop(FIELD, _ABSENT) is _ABSENT:
             raise AttributeError(FIELD)
@@ -210,8 +211,8 @@ class _Lookup(_Method):
 
 
 _FOR_COMPARING: dict[str, type[_Replacement]] = dict.fromkeys(_COMPARISONS, _Comparison)
-_FOR_OBJECTS = {FIELD: _Field, **_FOR_COMPARING}
-_FOR_DICTS = {"__getitem__": _Lookup, "get": _Lookup, **_FOR_COMPARING}
+_FOR_OBJECTS: dict[str, type[_Replacement]] = {FIELD: _Field, **_FOR_COMPARING}
+_FOR_DICTS: dict[str, type[_Replacement]] = {"__getitem__": _Lookup, "get": _Lookup, **_FOR_COMPARING}
 
 
 class RunDict(dict[Any, Any]):
@@ -250,7 +251,7 @@ class RunDict(dict[Any, Any]):
         return iter(self._keys())
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(self._keys())
+        return iter(list(self)[::-1])
 
     def __len__(self) -> int:
         return len(self._keys())

@@ -19,6 +19,7 @@ __all__ = [
     "Origin",
     "is_from_run",
     "may_act_for",
+    "may_resume",
     "outgoing",
     "thread_is_generated",
     "thread_is_inferred",
@@ -68,13 +69,24 @@ def is_from_run(context: RequestContext) -> bool:
 
 def may_act_for(resumer: RequestContext, paused: RequestContext, *, inbound: bool) -> bool:
     """Whether a resume goes on as the paused user: it is that user, or a worker that names nobody."""
-    tenant = tenant_of(resumer)
-    if tenant is not None and tenant_of(paused) not in (None, tenant):
+    if _is_another_tenant(resumer, paused):
         return False
     user = proven_user(resumer)
     if user is None:
         return not inbound
     return user == proven_user(paused)
+
+
+def may_resume(resumer: RequestContext, paused: RequestContext, *, inbound: bool) -> bool:
+    """Whether `bagtag.Agent` lets a resume happen: for whoever may act for its user, or if it has none."""
+    if proven_user(paused) is None:
+        return not _is_another_tenant(resumer, paused)
+    return may_act_for(resumer, paused, inbound=inbound)
+
+
+def _is_another_tenant(resumer: RequestContext, paused: RequestContext) -> bool:
+    tenant = tenant_of(resumer)
+    return tenant is not None and tenant_of(paused) not in (None, tenant)
 
 
 def _without(context: RequestContext, unwanted: Collection[Origin]) -> RequestContext:

@@ -64,7 +64,9 @@ def from_baggage(request_id: str) -> RequestContext:
 def _otel_for_message(message: RequestContext) -> Context:
     base = OTEL.get()
     author = author_of(base)
-    around = active_state() or (author and author.state)
+    around = active_state()
+    if around is None and author is not None:
+        around = author.state
     if around is not None:
         # The baggage is that request's. So is the span, which may be the parent if it is nobody else's.
         span = trace.get_current_span(base)

@@ -113,9 +113,10 @@ class RunScope:
                 paused = watch.paused
 
         given, enclosing, outer, base = sources(given)
-        context = merge(given, enclosing, known=known, paused_id=paused and paused.request_id)
+        paused_id = None if paused is None else paused.request_id
+        context = merge(given, enclosing, known=known, paused_id=paused_id)
         if paused is not None and may_act_for(context, paused, inbound=is_inbound()):
-            context = merge(given, enclosing, paused, known=known, paused_id=paused.request_id)
+            context = merge(given, enclosing, paused, known=known, paused_id=paused_id)
         if labels is not None:
             context = labelled(context, labels)
         if paused is not None:

@@ -156,7 +156,8 @@ class Scope:
             self.life = _ENDED
         if self._holds_state:
             self._holds_state = False
-            self._release(self.state)
+            if self.state is not None:
+                self.state.release()
 
     def close(self) -> None:
         """End the scope, and let go of what surrounded it, which its tasks would otherwise keep alive."""
@@ -178,7 +179,8 @@ class Scope:
         """Stand for another request from now on, in every task that holds this scope."""
         if self._holds_state:
             state.open_scopes += 1
-            self._release(self.state)
+            if self.state is not None:
+                self.state.release()
         self.state = state
 
     def _is_current_or_around(self) -> bool:
@@ -186,15 +188,6 @@ class Scope:
         while scope is not None and scope is not self:
             scope = scope.outer
         return scope is self
-
-    @staticmethod
-    def _release(state: State | None) -> None:
-        if state is not None:
-            state.open_scopes -= 1
-            if not state.open_scopes:
-                state.outer = None
-                if state.on_end is not None:
-                    state.on_end()
 
 
 class GeneratorScope(Scope):

@@ -98,6 +98,18 @@ class State:
         """Whether this state and its request are both over, so that any work in it has outlived them."""
         return not self.open_scopes and not self.request.open_scopes
 
+    def release(self) -> None:
+        """One of `open_scopes` has ended."""
+        self.open_scopes -= 1
+        if self.open_scopes:
+            return
+        self.outer = None
+        if self.on_end is not None:
+            self.on_end()
+        pipeline = runtime.current.pipeline
+        if pipeline is not None and self._request is None:
+            pipeline.request_finished()
+
     def refines(self, other: State) -> bool:
         """Whether this state was opened within `other`, and is not for somebody else."""
         state: State | None = self

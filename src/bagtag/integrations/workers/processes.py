@@ -7,13 +7,15 @@ turns out to be a worker.
 import mmap
 from collections.abc import Callable
 from functools import wraps
-from multiprocessing.process import BaseProcess
+from multiprocessing.process import BaseProcess, current_process
 from typing import Any
 
 from opentelemetry import baggage
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from bagtag import runtime
+from bagtag.compat.cpython import pool_workers_result_pipe
 from bagtag.compat.otel_context import BAGGAGE_KEY, OTEL, with_values
 from bagtag.compat.patching import Patches
 from bagtag.context.jobs import move_to
@@ -39,10 +41,14 @@ def install(patches: Patches) -> None:
         patches.replace("multiprocessing.queues:Queue.get", _leaving_an_ended_request)
         patches.replace("multiprocessing.queues:SimpleQueue.get", _leaving_an_ended_request)
 
+    def patch_pipes() -> None:
+        patches.replace("multiprocessing.connection:_ConnectionBase.send_bytes", _sending_spans_first)
+
     def patch_managers() -> None:
         patches.replace("multiprocessing.managers:BaseManager.start", in_no_request)
 
     patches.replace("multiprocessing.process:BaseProcess.start", _telling_the_child_of_the_end)
+    patches.after_import("multiprocessing.connection", patch_pipes)
     patches.after_import("concurrent.futures.process", patch_executor)
     patches.after_import("multiprocessing.pool", patch_pool)
     patches.after_import("multiprocessing.queues", patch_queues)
@@ -85,6 +91,22 @@ def _submit_to_pool(wrapped: Method, pool: object, args: tuple[Any, ...], kwargs
     if any(base.__name__ == "ThreadPool" for base in type(pool).__mro__):
         return wrapped(*args, **kwargs)
     return submit_wrapped(Job, wrapped, args, kwargs)
+
+
+def _sending_spans_first(original: Method) -> Method:
+    """A pool may end its workers as soon as it has their results, so a job's spans go before its result.
+
+    This is done at the worker's end, since only the worker may have called `setup()`.
+    """
+
+    @wraps(original)
+    def send_bytes(self: object, *args: Any, **kwargs: Any) -> Any:
+        pipeline = runtime.current.pipeline
+        if pipeline is not None and self is pool_workers_result_pipe(current_process()):
+            pipeline.job_finished()
+        return original(self, *args, **kwargs)
+
+    return send_bytes
 
 
 class _EndFlag:

@@ -2,7 +2,6 @@
 
 import contextvars
 from collections.abc import Callable
-from concurrent.futures import Executor
 from contextlib import suppress
 from functools import lru_cache, partial, wraps
 from typing import Any
@@ -39,7 +38,7 @@ def in_no_request(original: Method) -> Method:
     return method
 
 
-def _submit(wrapped: Method, executor: Executor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _submit(wrapped: Method, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not args or _pickles_its_jobs(type(executor)):
         return wrapped(*args, **kwargs)
     job, *arguments = args

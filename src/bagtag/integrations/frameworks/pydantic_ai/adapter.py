@@ -2,14 +2,29 @@
 
 import asyncio
 import warnings
-from collections.abc import AsyncGenerator, Generator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from typing import Any
 
-from pydantic_ai import DeferredToolRequests, DeferredToolResults
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, Tool
 
-from bagtag.agent.adapter import Call, Outcome
-from bagtag.agent.pauses import Interrupt, Paused, ResumeError, Thread, decision
 from bagtag.context.values import clean_id
+from bagtag.integrations.frameworks.adapter import (
+    Call,
+    Interrupt,
+    Outcome,
+    Paused,
+    ResumeError,
+    Thread,
+    decision,
+)
+
+
+def adapt(agent: Any) -> "PydanticAIAdapter":
+    return PydanticAIAdapter(agent)
+
+
+def as_tool(function: Callable[..., Any], options: dict[str, Any]) -> object:
+    return Tool(function, **options)
 
 
 class PydanticAIAdapter:
@@ -18,6 +33,11 @@ class PydanticAIAdapter:
 
     def __init__(self, agent: Any) -> None:
         self.native = agent
+        self.carrier_type: object = agent.deps_type
+
+    def add_tool(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        register = self.native.tool if Tool(function).takes_ctx else self.native.tool_plain
+        register(**options)(function)
 
     def thread_in(self, options: dict[str, Any]) -> str | None:
         if (conversation := options.get("conversation")) is not None:

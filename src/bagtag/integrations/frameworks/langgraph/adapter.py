@@ -1,21 +1,40 @@
 """`Agent` on a compiled graph, which LangChain's and Deep Agents' agents are."""
 
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from contextlib import aclosing, closing
 from typing import Any
 
 from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.tools import BaseTool, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
-from bagtag.agent.adapter import Call, Outcome
-from bagtag.agent.pauses import Interrupt, Paused, ResumeError, Thread, decision
 from bagtag.context.model import EMPTY
 from bagtag.context.values import clean_id
+from bagtag.integrations.frameworks.adapter import (
+    Call,
+    Interrupt,
+    Outcome,
+    Paused,
+    ResumeError,
+    Thread,
+    decision,
+)
 from bagtag.integrations.frameworks.langgraph import checkpoints
 
 _INTERRUPT = "__interrupt__"
 _MODES = ["updates", "values"]
+
+
+def adapt(graph: Any) -> "GraphAdapter":
+    return GraphAdapter(graph)
+
+
+def as_tool(function: Any, options: dict[str, Any]) -> object:
+    if isinstance(function, BaseTool):
+        return function
+    described = {} if function.__doc__ else {"description": function.__name__}
+    return tool(options.pop("name", function.__name__), **(described | options))(function)
 
 
 class GraphAdapter:
@@ -24,6 +43,13 @@ class GraphAdapter:
     def __init__(self, graph: Any) -> None:
         self.native = graph
         self.keeps_threads = bool(graph.checkpointer)
+        self.carrier_type: object = graph.context_schema
+
+    def add_tool(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        raise TypeError(
+            "A compiled graph cannot take more tools; pass a function instead: "
+            "Agent(build, model=llm), where build(llm, tools) returns the graph"
+        )
 
     def thread_in(self, options: dict[str, Any]) -> str | None:
         return clean_id(((options.get("config") or {}).get("configurable") or {}).get("thread_id"))
