@@ -189,9 +189,8 @@ class RunScope:
             return
         self.open = False
         scope, outer = self.scope, self._outer
-        was_entered = scope.is_entered
         scope.__exit__(None if error is None else type(error), error, None)
-        if was_entered and outer is not None and outer.run is None and not scope.revoked:
+        if outer is not None and outer.run is None and active_state() is outer:
             _last_run_here.set(_EndedRun(outer.latest, self.trace_id, perf_counter()))
         # The state refers to this object, and tasks that outlive the run keep the state.
         del self.scope, self.state

@@ -140,10 +140,6 @@ class Scope:
         else:
             self.revoke()
 
-    @property
-    def is_entered(self) -> bool:
-        return self._tokens is not None
-
     def leave(self) -> None:
         """Undo `__enter__` without ending the scope."""
         if self._tokens is not None:
