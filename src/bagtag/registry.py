@@ -103,7 +103,7 @@ _FRAMEWORKS = (
         name="openai_agents",
         title="OpenAIAgents",
         module=".frameworks.openai_agents",
-        after_import="agents.run",
+        after_import="agents.run_state",  # Many applications have an `agents.run` of their own.
         package="openai-agents",
         versions=">=0.30,<1",
     ),
@@ -170,6 +170,7 @@ _SERVERS = (
         after_import="mcp",
         package="mcp",
         requires=("baggage",),
+        native_scopes=("mcp-python-sdk", "fastmcp"),
     ),
     Integration(
         name="langgraph_server",
