@@ -1,17 +1,23 @@
 import os
+import random
 import sqlite3
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import pytest
+from opentelemetry.sdk.trace import Event, ReadableSpan
 
-from bagtag import query
-from bagtag.export.sinks.sqlite.schema import StoreError, default_path
+import bagtag.cli
+from bagtag import guard, query
+from bagtag.export.errors import Retry
+from bagtag.export.sinks.sqlite import schema
+from bagtag.export.sinks.sqlite.schema import StoreError
 from bagtag.export.sinks.sqlite.writer import LocalExporter
+from bagtag.settings import Settings
 from tests.query.stories import Recording, ids, refund
 from tests.support.processes import environment, eventually, run_python
 
@@ -56,7 +62,10 @@ def request(request_id, at=0, **more):
 
 
 def span_counts(path):
-    return {found.request_id: found.span_count for found in query.search(url=str(path), limit=10**6)}
+    return {
+        found.request_id: found.span_count
+        for found in query.search(url=str(path), limit=10**6, since="2000-01-01")
+    }
 
 
 def sql(path, script):
@@ -69,10 +78,10 @@ def files(folder):
 
 
 def test_the_default_path_is_in_the_data_folder_unless_one_is_named(monkeypatch, tmp_path):
-    assert default_path().parts[-2:] == ("bagtag", "spans.db")
+    assert Settings().local_store.path.parts[-2:] == ("bagtag", "spans.db")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("BAGTAG_DB", " ~/mine.db ")
-    assert default_path() == LocalExporter().path == tmp_path / "mine.db"
+    assert Settings().local_store.path == LocalExporter().path == tmp_path / "mine.db"
 
 
 def test_nothing_is_created_before_the_first_span(exporter, path):
@@ -198,7 +207,7 @@ def test_deleting_the_store_under_a_running_program_starts_a_new_one(exporter, p
 
 def newer(path):
     refund(Recording()).save(path)
-    sql(path, "PRAGMA user_version = 2")
+    sql(path, "PRAGMA user_version = 3")
 
 
 @pytest.mark.parametrize(
@@ -224,7 +233,7 @@ def test_a_newer_or_foreign_file_is_refused_and_left_untouched(exporter, path, m
 
 def test_a_writer_stops_when_a_newer_version_upgrades_the_store(exporter, path):
     exporter.export(request("a"))
-    sql(path, "PRAGMA user_version = 2")
+    sql(path, "PRAGMA user_version = 3")
     with pytest.raises(StoreError, match="from a newer bagtag"):
         exporter.export(request("b"))
 
@@ -290,14 +299,110 @@ def test_a_damaged_store_is_a_back_end_error(path):
         query.search(url=url)
 
 
-def test_a_store_in_format_1_can_be_read_and_added_to(exporter, path):
-    path.parent.mkdir()
-    sql(path, Path(__file__).with_name("local_format_1.sql").read_text())
-    exporter.export(request("new"))
-    story = query.lookup("req-1", url=str(path))
-    assert (len(story.spans), story.summary.outcome, story.summary.input_tokens) == (10, "completed", 3970)
-    assert [span.error for span in story.spans if span.error] == ["TimeoutError: orders took too long"]
-    assert [len(span.links) for span in story.spans if span.links] == [1]
-    [found] = query.search(user_id="u-123", tags="beta", metadata={"tenant": "acme"}, url=str(path))
-    assert found.request_id == "req-1"
-    assert span_counts(path)["new"] == 2
+def test_a_locked_store_holds_up_no_fork_and_loses_nothing(exporter, path):
+    exporter.export(request("before"))
+    hold = (
+        "import sqlite3; db = sqlite3.connect(sys.argv[1]); db.execute('BEGIN IMMEDIATE'); print(); input()"
+    )
+    with start(hold, path, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as holder:
+        eventually(lambda: is_locked(path))
+        writing = threading.Thread(target=exporter.export, args=(request("during"),))
+        writing.start()
+        subprocess.run(["true"], preexec_fn=lambda: None, check=True)  # This runs the fork hooks.
+        assert writing.is_alive()
+        holder.communicate(b"\n")
+    writing.join()
+    assert span_counts(path) == {"before": 2, "during": 2}
+
+
+def is_locked(path):
+    try:
+        with closing(sqlite3.connect(path, timeout=0)) as db:
+            db.execute("BEGIN IMMEDIATE")
+    except sqlite3.OperationalError:
+        return True
+    return False
+
+
+def test_a_lock_that_outlasts_the_wait_asks_for_a_retry(exporter, path, monkeypatch):
+    exporter.export(request("a"))
+    monkeypatch.setattr(schema, "BUSY_SECONDS", 0)
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("BEGIN IMMEDIATE")
+        with pytest.raises(StoreError, match="locked") as raised:
+            exporter.export(request("b"))
+    assert raised.value.retry is Retry.UNTIL_DELIVERED
+    exporter.export(request("b"))
+    assert span_counts(path) == {"a": 2, "b": 2}
+
+
+def filler(size):
+    return {"filler": os.urandom(size).hex()}
+
+
+def test_the_cap_holds_for_any_mix_of_sizes_and_removes_no_more_than_it_must(path):
+    exporter, chance = LocalExporter(path, max_bytes=400_000), random.Random(1)
+    for i in range(150):
+        exporter.export(request(f"req-{i}", at=i, attributes=filler(chance.choice([10, 10, 500, 60_000]))))
+        assert used_bytes(path) <= 400_000
+        assert i < 30 or used_bytes(path) > 250_000
+    exporter.export(request("too large", attributes=filler(500_000)))
+    assert used_bytes(path) <= 400_000
+    assert "req-149" in span_counts(path)
+
+
+def used_bytes(path):
+    with closing(sqlite3.connect(path)) as db:
+        pages, free = db.execute("SELECT * FROM pragma_page_count, pragma_freelist_count").fetchone()
+    return (pages - free) * 4096
+
+
+def test_an_endless_request_loses_its_own_start_and_not_the_other_requests(path):
+    exporter, r = LocalExporter(path, max_bytes=400_000), Recording()
+    exporter.export(request("other"))
+    for i in range(400):
+        exporter.export([r.span(f"step {i}", i, i + 1, request=ids("endless"), attributes=filler(3000))])
+    assert used_bytes(path) <= 400_000
+    kept = [span.name for span in query.lookup("endless", url=str(path)).spans]
+    assert 30 < len(kept) < 100
+    assert kept == [f"step {i}" for i in range(400 - len(kept), 400)]
+    assert span_counts(path)["other"] == 2
+
+
+def test_after_the_clock_goes_back_the_newest_writes_are_still_the_ones_kept(path):
+    exporter = LocalExporter(path, max_bytes=200_000)
+    for i in range(200):
+        exporter.export(request(f"req-{i}", at=i if i < 100 else i - 10**6, attributes=filler(2000)))
+    assert {f"req-{i}" for i in range(180, 200)} <= span_counts(path).keys()
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"start_time": 10**30, "end_time": 10**31},
+        {"start_time": -5, "end_time": 1.5},
+        {"start_time": 10**18, "end_time": 5},
+        {"name": None},
+        {"events": [Event(None, {"a": b"\xff"}, 10**30)]},
+        {"attributes": {"bagtag.tags": 7, "user.id": ("a", "b"), "bagtag.more_metadata": "[" * 5000}},
+        {"attributes": {"gen_ai.operation.name": ("chat",), "bagtag.run.outcome": ("x",)}},
+        {"attributes": {"gen_ai.usage.input_tokens": 10**5000, "gen_ai.request.model": "\ud800"}},
+        {"attributes": {"gen_ai.usage.input_tokens": 10**4400}},
+        {"attributes": {"gen_ai.usage.input_tokens": 2**63, "gen_ai.usage.output_tokens": float("nan")}},
+        {"context": None},
+    ],
+)
+def test_one_odd_span_costs_at_most_itself(exporter, path, monkeypatch, odd):
+    monkeypatch.setattr(guard, "strict", False)
+    spans = request("a") + request("b")
+    fields = {"name": "odd", "context": Recording().span("odd", 0, 1).context, "parent": spans[0].context}
+    fields |= {"start_time": spans[0].start_time, "end_time": spans[0].end_time} | odd
+    fields["attributes"] = ids("a") | odd.get("attributes", {})
+    exporter.export([ReadableSpan(**fields), *spans])
+    assert len(query.lookup("a", url=str(path)).spans) >= 2
+    assert span_counts(path)["b"] == 2
+    assert sum(row.requests for row in query.usage("day", url=str(path))) >= 2
+    for arguments in (["find"], ["show", "a"], ["show", "a", "--json"]):
+        with pytest.raises(SystemExit) as exited:
+            bagtag.cli.main([*arguments, "--url", str(path)])
+        assert exited.value.code == 0

@@ -37,6 +37,8 @@ class Recording:
         if operation.startswith("invoke_"):
             attributes[names.RUN_MODE] = more.pop("mode", "run")
             attributes[names.RUN_OUTCOME] = more.pop("outcome", "failed" if error else "completed")
+        if operation == "execute_tool":
+            attributes[names.TOOL_NAME] = name.split()[1]
         if "tokens" in more:
             attributes[names.INPUT_TOKENS], attributes[names.OUTPUT_TOKENS] = more.pop("tokens")
         assert not more
@@ -54,6 +56,19 @@ class Recording:
         span.request = request
         self.spans.append(span)
         return span
+
+    def call(self, model, start, end, parent, tokens=None, provider="openai", **more):
+        """A model call."""
+        attributes = {names.PROVIDER: provider, names.REQUEST_MODEL: model, **more.pop("attributes", {})}
+        more |= {"tokens": tokens} if tokens else {}
+        return self.span(f"chat {model}", start, end, parent, attributes=attributes, **more)
+
+    def feedback(self, at, rated, name, value, comment=None):
+        """Feedback on the request of the span `rated`."""
+        fields = {"request_id": rated.request[names.REQUEST_ID], "name": name, "value": value}
+        fields |= {"comment": comment, "user_id": rated.request.get(names.USER_ID)}
+        attributes = {f"bagtag.feedback.{key}": each for key, each in fields.items() if each is not None}
+        return self.span(f"feedback {name}", at, at, rated, request={}, attributes=attributes)
 
     def save(self, path):
         exporter = LocalExporter(path)

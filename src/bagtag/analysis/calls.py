@@ -1,7 +1,7 @@
 """Finds the model calls among spans, each once, and what each was billed for."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from bagtag import names
@@ -40,6 +40,9 @@ PRICE_STEPS = (32_000, 100_000, 128_000, 199_999, 200_000, 256_000, 272_000, 512
 
 PRICED_BY_TIME_OF_DAY = "deepseek"
 """Models with this in their name are cheaper at some hours. Other prices change only with the date."""
+
+PRICE_PERIOD = 1800
+"""In seconds. No price changes within one of these."""
 
 _LANGFUSE_USAGE = "langfuse.observation.usage_details"
 USAGE_NAMES = frozenset((*TOKEN_NAMES["input"], *TOKEN_NAMES["output"], _LANGFUSE_USAGE))
@@ -155,7 +158,25 @@ def tokens_of(attributes: Mapping[str, Any]) -> Tokens | None:
         counts[field] = max(counts[field], _count(attributes[name]))
     if _LANGFUSE_USAGE in attributes and not any(counts):
         return langfuse_tokens(json_object(attributes[_LANGFUSE_USAGE]))
-    return Tokens(*counts)
+    return Tokens._make(counts)
+
+
+def token_reader(present: Set[str]) -> Callable[[Mapping[str, Any]], Tokens | None] | None:
+    """A quicker `tokens_of` for spans with just these attributes, or `None` if they can have no usage."""
+    if USAGE_NAMES.isdisjoint(present):
+        return tokens_of if names.FROM_CACHE in present else None
+    fields = [(_FIELD_OF[name], name) for name in present if name in _FIELD_OF]
+    if _LANGFUSE_USAGE in present or len(dict(fields)) < len(fields):
+        return tokens_of
+
+    def read(attributes: Mapping[str, Any]) -> Tokens:
+        counts = [0, 0, 0, 0, 0]
+        for field, name in fields:
+            count = attributes[name]
+            counts[field] = count if type(count) is int and 0 <= count < _MOST_TOKENS else _count(count)
+        return Tokens._make(counts)
+
+    return read
 
 
 def langfuse_tokens(usage: Mapping[str, Any]) -> Tokens:
@@ -196,15 +217,19 @@ def billed(
 
 
 def price_class(attributes: Mapping[str, Any], start_seconds: int, input_tokens: int) -> PriceClass:
-    model = first_of(attributes, MODEL_NAMES)
-    period = 1800 if PRICED_BY_TIME_OF_DAY in model.lower() else 86400
+    provider, model, tier = priced_by(attributes)
+    period = PRICE_PERIOD if PRICED_BY_TIME_OF_DAY in model.lower() else 86400
     steps_passed = bisect_left(PRICE_STEPS, input_tokens)
-    return PriceClass(
+    step = PRICE_STEPS[steps_passed - 1] if steps_passed else 0
+    return PriceClass(provider, model, tier, start_seconds - start_seconds % period, step)
+
+
+def priced_by(attributes: Mapping[str, Any]) -> tuple[str, str, str]:
+    """The provider, the model and the service tier."""
+    return (
         first_of(attributes, PROVIDER_NAMES),
-        model,
+        first_of(attributes, MODEL_NAMES),
         first_of(attributes, TIER_NAMES),
-        start_seconds - start_seconds % period,
-        PRICE_STEPS[steps_passed - 1] if steps_passed else 0,
     )
 
 

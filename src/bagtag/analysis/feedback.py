@@ -4,10 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
+from bagtag import names
 from bagtag.analysis.spans import Span, as_text
-
-FEEDBACK_REQUEST_ID = "bagtag.feedback.request_id"
-FEEDBACK_USER_ID = "bagtag.feedback.user_id"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +20,7 @@ class Feedback:
 
 
 def is_feedback(span: Span) -> bool:
-    return FEEDBACK_REQUEST_ID in span.attributes
+    return names.FEEDBACK_REQUEST_ID in span.attributes
 
 
 def latest_feedback(spans: Iterable[Span]) -> tuple[Feedback, ...]:
@@ -30,10 +28,10 @@ def latest_feedback(spans: Iterable[Span]) -> tuple[Feedback, ...]:
     latest = {}
     for span in sorted(filter(is_feedback, spans), key=lambda span: span.start):
         feedback = Feedback(
-            request_id=span.text(FEEDBACK_REQUEST_ID) or "",
-            name=span.text("bagtag.feedback.name") or "",
-            value=span.attributes.get("bagtag.feedback.value", ""),
-            comment=span.text("bagtag.feedback.comment"),
+            request_id=span.text(names.FEEDBACK_REQUEST_ID) or "",
+            name=span.text(names.FEEDBACK_NAME) or "",
+            value=span.attributes.get(names.FEEDBACK_VALUE, ""),
+            comment=span.text(names.FEEDBACK_COMMENT),
             time=span.start,
         )
         latest[feedback.request_id, feedback.name] = feedback

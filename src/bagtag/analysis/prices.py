@@ -21,7 +21,7 @@ class Cost(NamedTuple):
     unpriced_calls: int
 
 
-class _Rates(NamedTuple):
+class Rates(NamedTuple):
     """Dollars for one call, and for one token of each kind."""
 
     call: float
@@ -40,14 +40,17 @@ class Prices:
     """
 
     def __init__(self) -> None:
-        self._rates: dict[PriceClass | None, _Rates | None] = {None: None}
+        self._rates: dict[PriceClass | None, Rates | None] = {None: None}
+
+    def rates(self, price_class: PriceClass | None) -> Rates | None:
+        if price_class is not None and price_class not in self._rates:
+            self._rates[price_class] = _look_up(price_class)
+        return self._rates[price_class]
 
     def total(self, bill: Iterable[Billed]) -> Cost:
         dollars, unpriced = None, 0
         for price_class, calls, tokens in bill:
-            if price_class is not None and price_class not in self._rates:
-                self._rates[price_class] = _look_up(price_class)
-            rates = self._rates[price_class]
+            rates = self.rates(price_class)
             if rates is None:
                 unpriced += calls
                 continue
@@ -63,7 +66,7 @@ class Prices:
         return Cost(None if dollars is None else round(dollars, 10), unpriced)
 
 
-def _look_up(price_class: PriceClass) -> _Rates | None:
+def _look_up(price_class: PriceClass) -> Rates | None:
     if not price_class.model:
         return None
     # This import takes longer than a whole lookup, and most lookups need no price.
@@ -92,7 +95,7 @@ def _look_up(price_class: PriceClass) -> _Rates | None:
         return otherwise if price is None else float(price) / per
 
     input_rate, output_rate = rate("input_mtok"), rate("output_mtok")
-    return _Rates(
+    return Rates(
         call=rate("requests_kcount", per=1000),
         input=input_rate,
         output=output_rate,

@@ -4,38 +4,27 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from bagtag import names
-from bagtag.analysis.feedback import FEEDBACK_USER_ID, is_feedback
+from bagtag.analysis.feedback import is_feedback
 from bagtag.analysis.spans import TENANT, Span
+
+_Ref = tuple[str, str | None]
+"""A trace id and a span id."""
 
 
 def split_uses(spans: list[Span]) -> list[list[Span]]:
     """Group one request id's spans by who made them. `spans` and the result are by start time.
 
-    Spans belong together if they have the same user, if one is above the other, or if one resumes the
-    other's pause. Anonymous spans that belong with no user form one more use. Feedback goes with
-    the use that it rates, and is left out if that cannot be told.
+    Each user has a use, which includes another user's resume of their pause. Anonymous spans go with
+    the one user whom they are beneath, above or beside, and the rest form one more use. Feedback goes
+    with the use that it rates, and is left out if that cannot be told.
     """
     work = [span for span in spans if not is_feedback(span)]
-    group_of = _connect(_ties(work))
-    named = {group_of[span.ref] for span in work if span.request_id and span.text(names.USER_ID)}
-    groups = defaultdict(list)
-    for span in work:
-        groups[group_of[span.ref]].append(span)
-    named_in_trace: defaultdict[str, set[Hashable]] = defaultdict(set)
-    for group in named:
-        for span in groups[group]:
-            named_in_trace[span.trace_id].add(group)
-
-    owner_of: dict[Hashable, Hashable] = {group: group for group in named}
-    for group in groups.keys() - named:
-        # The middleware's own span does not know a user who was named only in a block inside the request.
-        beside = named_in_trace[groups[group][0].trace_id]
-        owners = [other for other in beside if _overlap(groups[group], groups[other])]
-        owner_of[group] = owners[0] if len(owners) == 1 else None
-
+    owners = _named_owners(work)
+    if owners:
+        owners |= _anonymous_owners(work, owners)
     by_owner = defaultdict(list)
     for span in work:
-        by_owner[owner_of[group_of[span.ref]]].append(span)
+        by_owner[owners.get(span.ref)].append(span)
     uses = [use for use in by_owner.values() if any(span.request_id for span in use)]
     for feedback in filter(is_feedback, spans):
         if rated := _rated(feedback, uses):
@@ -43,20 +32,58 @@ def split_uses(spans: list[Span]) -> list[list[Span]]:
     return uses
 
 
-def _ties(spans: list[Span]) -> list[tuple[Hashable, Hashable]]:
-    present = {span.ref for span in spans}
-    tenants = {span.text(names.USER_ID): tenant for span in spans if (tenant := span.text(TENANT))}
+def _named_owners(spans: list[Span]) -> dict[_Ref, Hashable]:
+    """The owner of each span that names a user. One user id in two tenants is two people."""
+    named = [(span, user) for span in spans if span.request_id and (user := span.text(names.USER_ID))]
+    tenants = {user: tenant for span, user in named if (tenant := span.text(TENANT))}
+    people: dict[_Ref, Hashable] = {}
     ties: list[tuple[Hashable, Hashable]] = []
-    for span in spans:
-        ties.append((span.ref, span.ref))
-        for other in ((span.trace_id, span.parent_span_id), *span.links):
-            if other in present:
-                ties.append((span.ref, other))
-        if span.request_id and (user := span.text(names.USER_ID)):
-            ties.append((span.ref, ("user", user, span.text(TENANT) or tenants.get(user))))
+    for span, user in named:
+        person = people[span.ref] = user, span.text(TENANT) or tenants.get(user)
+        ties.append((person, person))
         if paused_user := span.text(names.PAUSED_USER_ID):
-            ties.append((span.ref, ("user", paused_user, tenants.get(paused_user))))
-    return ties
+            ties.append((person, (paused_user, tenants.get(paused_user))))
+    group_of = _connect(ties)
+    return {ref: group_of[person] for ref, person in people.items()}
+
+
+def _anonymous_owners(spans: list[Span], named: dict[_Ref, Hashable]) -> dict[_Ref, Hashable]:
+    anonymous: dict[_Ref, Span] = {span.ref: span for span in spans if span.ref not in named}
+    ties = [(ref, other) for ref, span in anonymous.items() for other in _above(span) if other in anonymous]
+    group_of = _connect([*ties, *((ref, ref) for ref in anonymous)])
+
+    users_above: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
+    users_beneath: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
+    periods: defaultdict[str, dict[Hashable, tuple[Span, Span]]] = defaultdict(dict)
+    for span in spans:
+        for other in _above(span):
+            if span.ref in anonymous and other in named:
+                users_above[group_of[span.ref]].add(named[other])
+            elif span.ref in named and other in anonymous:
+                users_beneath[group_of[other]].add(named[span.ref])
+        if span.ref in named:
+            first, last = periods[span.trace_id].get(named[span.ref], (span, span))
+            periods[span.trace_id][named[span.ref]] = first, max(last, span, key=lambda each: each.end)
+
+    # The middleware's own span does not know a user who was named only in a block inside the request.
+    users_beside: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
+    for ref, span in anonymous.items():
+        for user, (first, last) in periods[span.trace_id].items():
+            if span.start <= last.end and span.end >= first.start:
+                users_beside[group_of[ref]].add(user)
+
+    owners = {}
+    for ref in anonymous:
+        group = group_of[ref]
+        users = users_above[group] or users_beneath[group] or users_beside[group]
+        if len(users) == 1:
+            [owners[ref]] = users
+    return owners
+
+
+def _above(span: Span) -> list[_Ref]:
+    """Its parent, and what it links to, such as the run that it resumes."""
+    return [(span.trace_id, span.parent_span_id), *span.links]
 
 
 def _connect(ties: Iterable[tuple[Hashable, Hashable]]) -> dict[Hashable, Hashable]:
@@ -76,13 +103,8 @@ def _connect(ties: Iterable[tuple[Hashable, Hashable]]) -> dict[Hashable, Hashab
     return group_of
 
 
-def _overlap(some: list[Span], others: list[Span]) -> bool:
-    start, end = some[0].start, max(span.end for span in some)
-    return any(span.start <= end and span.end >= start for span in others)
-
-
 def _rated(feedback: Span, uses: list[list[Span]]) -> list[Span] | None:
-    user = feedback.text(FEEDBACK_USER_ID)
+    user = feedback.text(names.FEEDBACK_USER_ID)
     if user:
         uses = [use for use in uses if any(span.text(names.USER_ID) == user for span in use)]
     in_trace = [use for use in uses if any(span.trace_id == feedback.trace_id for span in use)]

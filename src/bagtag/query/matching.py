@@ -12,6 +12,7 @@ from bagtag.analysis.spans import as_text as as_text
 from bagtag.analysis.summary import Summary, is_notable, summarize
 from bagtag.analysis.tree import build_tree, walk
 from bagtag.analysis.uses import split_uses
+from bagtag.query import progress
 from bagtag.query.model import Filters
 from bagtag.query.reader import Reader
 from bagtag.query.story import spans_of
@@ -33,7 +34,7 @@ def find(reader: Reader, filters: Filters) -> list[Summary]:
 
 def matches(reader: Reader, filters: Filters, candidates: Iterable[str]) -> Iterator[Match]:
     seen = set()
-    for request_id in candidates:
+    for request_id in progress.tracked(candidates, "Reading requests"):
         if request_id in seen:
             continue
         seen.add(request_id)

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from bagtag import names
-from bagtag.analysis.feedback import FEEDBACK_REQUEST_ID, is_feedback
+from bagtag.analysis.feedback import is_feedback
 from bagtag.analysis.spans import Span, first_text, in_order
 from bagtag.analysis.summary import Summary, is_notable, summarize
 from bagtag.analysis.uses import split_uses
@@ -82,23 +82,24 @@ def _story_of_trace(reader: Reader, trace_id: str, request_ids: list[str]) -> St
 def gather(reader: Reader, request_id: str, trace_id: str | None = None) -> Story:
     """Follow parent ids both ways. If the id is shared, `trace_id` says which use of it is meant."""
     uses_of: dict[str, list[list[Span]]] = {}
+    everything: list[Span] = []
     queue = deque([request_id])
     while queue and len(uses_of) < MAX_REQUESTS:
         current = queue.popleft()
         if current in uses_of:
             continue
-        uses = uses_of[current] = split_uses(spans_of(reader, current))
-        parents = {span.text(names.PARENT_ID) for use in uses for span in use if span.request_id}
+        spans = spans_of(reader, current)
+        uses_of[current] = split_uses(spans)
+        everything += [span for span in spans if not is_feedback(span)]
+        parents = {span.text(names.PARENT_ID) for span in spans if span.request_id}
         queue.extendleft(sorted(filter(None, parents)))
         queue.extend(sorted(set(reader.children(current))))
     if not any(uses_of.values()):
         raise NotFoundError(f"No request {request_id!r} in {reader.where}")
 
-    everything: list[Span] = []
     counted: list[Span] = []
     shared_ids = {}
     for name, uses in uses_of.items():
-        everything += [span for use in uses for span in use if not is_feedback(span)]
         # Probes and other services' plain spans cannot be told from the user's own, and change nothing.
         callers = [use for use in uses if is_notable(use)]
         if len(callers) > 1:
@@ -123,7 +124,7 @@ def spans_of(reader: Reader, request_id: str) -> list[Span]:
     own, feedback, loose = [], [], {}
     for span in reader.spans(request_id):
         if is_feedback(span):
-            if span.text(FEEDBACK_REQUEST_ID) == request_id:
+            if span.text(names.FEEDBACK_REQUEST_ID) == request_id:
                 feedback.append(span)
         elif span.request_id == request_id:
             own.append(span)

@@ -15,13 +15,13 @@ def main() -> None:
     from bagtag import query
     from bagtag.cli.listing import print_requests
     from bagtag.cli.terminal import print_story
-    from bagtag.export.sinks.sqlite.schema import default_path
+    from bagtag.settings import Settings
 
     if missing := [name for name in _NEEDS if find_spec(name) is None]:
         sys.exit(
             f"The demo needs {', '.join(missing)}: install bagtag with its `demo` extra, as bagtag[demo]."
         )
-    _stay_on_this_machine(str(default_path()))
+    _stay_on_this_machine(str(Settings().local_store.path))
     console, began = Console(highlight=False), datetime.now(UTC)
     console.print("Running real agents on scripted models, with no keys and no network.", style="dim")
     from bagtag.cli.demo.stories import STORIES
@@ -31,7 +31,9 @@ def main() -> None:
     suffix = os.urandom(2).hex()  # Each demo's requests are new ones.
     told = [(story.__doc__, story(f"{story.__name__}-{suffix}")) for story in STORIES]
     if not bagtag.flush():
-        sys.exit(f"The spans could not be written to {default_path()}; set BAGTAG_DB to a file that can be.")
+        sys.exit(
+            f"The spans could not be written to {Settings().local_store.path}; set BAGTAG_DB to another file."
+        )
     for title, request_id in told:
         console.print()
         console.rule(title or "", align="left", style="dim")

@@ -1,106 +1,198 @@
 """Reads the local store."""
 
-import json
 import sqlite3
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 from bagtag import names
-from bagtag.export.sinks.sqlite import schema as store
-from bagtag.query.model import BackendError, Event, Filters, Span, SpanRef, time_at
+from bagtag.export.sinks.sqlite import labels, schema, upkeep
+from bagtag.export.sinks.sqlite.chunks import DAMAGE, decode
+from bagtag.export.sinks.sqlite.database import Database
+from bagtag.query import progress
+from bagtag.query.backends import sqlite_usage
+from bagtag.query.matching import matches
+from bagtag.query.model import BackendError, Filters, Span, Totals, UsageKey
+from bagtag.settings import Settings
+from bagtag.settings.local_store import full_path
+
+_LARGE_BACKLOG = 2000
+"""With more stale requests than this, `usage` saves their totals, so that it is slow only once."""
+
+_IS_REQUEST = f"key GLOB '{schema.REQUEST}*' AND latest >= 0"
 
 
 class LocalReader:
-    """`url` is the store's path. A store that does not exist yet is an empty one."""
+    """`url` is the store's path. A store that does not exist yet is an empty one. Both formats are read."""
 
     def __init__(self, url: str | None = None) -> None:
         if url and url.lower().startswith(("http://", "https://")):
-            raise BackendError("The local store is a file; to read from a URL, add --from jaeger or langfuse")
-        self._path = store.full_path(url) if url else store.default_path()
-        with self._reading():
-            self._db = store.open_to_read(self._path)
+            raise BackendError(
+                "The local store is a file; to read from a URL, add --from jaeger or langfuse or clickhouse"
+            )
+        self.path = full_path(url) if url else Settings().local_store.path
+        self._db: sqlite3.Connection | None = None
+        self._format = 0
         self._traces: dict[str, list[Span]] = {}
-        self.where = f"the local store at {self._path}" + (
-            "" if self._db else " (nothing is recorded there yet)"
-        )
+        with self.reading():
+            self._was_in_use = schema.has_log(self.path)
+        self.reopen()
+        self.where = f"the local store at {self.path}"
+        if self._db is None:
+            self.where += " (nothing is recorded there yet)"
+
+    def reopen(self) -> None:
+        """See the store as it is now. Until then, a reader sees it as it was when it was opened."""
+        self.close()
+        with self.reading():
+            self._db = schema.open_to_read(self.path)
+            self._format = schema.format_of(self._db, self.path) if self._db else 0
 
     def spans(self, request_id: str) -> list[Span]:
-        spans = self._bundle(store.key_of(request_id))
+        spans = self.bundle(schema.key_of(request_id))
         for trace_id in {span.trace_id for span in spans}:
-            if trace_id not in self._traces:
-                self._traces[trace_id] = self._bundle(store.TRACE + trace_id)
-            spans += self._traces[trace_id]
+            spans += self._loose_spans(trace_id)
         return spans
 
     def children(self, request_id: str) -> Iterator[str]:
-        sql = "SELECT DISTINCT key FROM chunks JOIN bundles ON id = bundle WHERE parent_key = ?"
-        return (key.removeprefix(store.REQUEST) for key in self._column(sql, store.key_of(request_id)))
+        return self._ids("id IN (SELECT bundle FROM chunks WHERE parent_key = ?)", schema.key_of(request_id))
 
     def starting_with(self, prefix: str, limit: int) -> Iterator[str]:
-        sql = "SELECT key FROM bundles WHERE key >= ?1 AND key < ?1 || char(1114111) LIMIT ?2"
-        return (key.removeprefix(store.REQUEST) for key in self._column(sql, store.key_of(prefix), limit))
+        condition = "key >= ?1 AND key < ?1 || char(1114111) AND latest >= 0 ORDER BY key LIMIT ?2"
+        return self._ids(condition, schema.key_of(prefix), limit)
+
+    def in_trace(self, trace_id: str) -> Iterator[str]:
+        condition = f"{_IS_REQUEST} AND (instr(labels, ?) OR {self._stale})"
+        candidates = list(self._ids(condition, labels.label("trace", trace_id)))
+        for request_id in progress.tracked(candidates, "Looking for the trace", len(candidates)):
+            spans = self.bundle(schema.key_of(request_id))
+            if any(span.trace_id == trace_id and span.request_id for span in spans):
+                yield request_id
 
     def recent(self, filters: Filters) -> Iterator[str]:
-        wanted = [(names.USER_ID, filters.user_id), (names.SESSION_ID, filters.session_id)]
-        wanted += [(names.TAGS, tag) for tag in filters.tags]
-        labels = [store.label(name, value) for name, value in wanted if value is not None]
-        labels += [store.FAILED_LABEL] * filters.failed
-        conditions = ["instr(labels, ?)"] * len(labels)
-        for key, value in filters.metadata.items():
-            conditions.append("(instr(labels, ?) OR instr(labels, ?))")
-            labels += store.label(names.METADATA_PREFIX + key, value), store.MORE_METADATA_LABEL
-        since = filters.since.timestamp() * 1e9 - 1e6 if filters.since else 0
-        sql = "SELECT key FROM bundles INDEXED BY bundles_by_time WHERE {} ORDER BY latest DESC".format(
-            " AND ".join(["latest >= ?", *conditions, f"key GLOB '{store.REQUEST}*'"])
-        )
-        return (key.removeprefix(store.REQUEST) for key in self._column(sql, since, *labels))
+        conditions, values = self._narrowed(filters)
+        if filters.session_id or filters.user_id or filters.thread_id:
+            # Few will match, and reading the table in its own order is several times quicker.
+            return self._ids(f"{conditions} ORDER BY +latest DESC", *values)
+        return self._ids(f"{conditions} ORDER BY latest DESC", *values, index="bundles_by_time")
+
+    def written_since(self, position: int, filters: Filters) -> tuple[list[str], int]:
+        """The requests that may match and have grown since an earlier call, and the new position."""
+        # Format 1 numbers no exports, but its chunks are in the order in which they came.
+        counter = "max(written) FROM bundles" if self._format > 1 else "max(rowid) FROM chunks"
+        now = next(self.column(f"SELECT {counter}"), None) or 0
+        added = "written > ?" if self._format > 1 else "id IN (SELECT bundle FROM chunks WHERE rowid > ?)"
+        conditions, values = self._narrowed(filters)
+        if now < position:  # The store was cleared, or its latest requests were erased.
+            position = max(now - 1, 0)
+        return list(self._ids(f"{added} AND {conditions}", position, *values)), now
+
+    def usage(self, by: UsageKey, filters: Filters) -> Iterator[Totals]:
+        stale = self._stale_bundles()
+        # Saving upgrades the format, which would lock out an older release that is still writing.
+        may_upgrade = self._format == schema.VERSION or not self._was_in_use
+        if len(stale) > _LARGE_BACKLOG and may_upgrade and schema.is_writable(self.path):
+            self.catch_up()
+            stale = self._stale_bundles()
+        if self._db is None:
+            return
+        chosen = None
+        if filters.outcome in ("interrupted", "resumed"):
+            # Only other requests show whether a pause is still waiting.
+            found = matches(self, filters, self.recent(filters))
+            chosen = {schema.key_of(match.summary.request_id) for match in found}
+        with self.reading():
+            yield from sqlite_usage.totals(self._db, self._format, stale, by, filters, chosen)
+
+    def catch_up(self) -> None:
+        """Upgrade the store and save the totals of its stale requests, a few in each transaction."""
+        self.close()
+        with self.reading(), closing(Database(self.path)) as database:
+            progress.report("Indexing the store, once")
+            sql = "SELECT id FROM bundles WHERE stale AND bytes <= ?"
+            stale = database.write(lambda db: [id for (id,) in db.execute(sql, (upkeep.MAX_TALLIED_BYTES,))])
+            for first in range(0, len(stale), 500):
+                progress.report("Indexing the store, once", first, len(stale))
+                database.write(partial(upkeep.retally, bundles=stale[first : first + 500]))
+        self.reopen()
 
     def close(self) -> None:
-        if self._db is not None:
-            self._db.close()
+        self._traces.clear()
+        db, self._db = self._db, None
+        if db is not None:
+            db.close()
 
-    def _bundle(self, key: str) -> list[Span]:
-        chunks = self._column("SELECT spans FROM bundles JOIN chunks ON id = bundle WHERE key = ?", key)
-        with self._reading():
-            return [
-                _span(row)
-                for chunk in chunks
-                for row in json.loads(zlib.decompress(chunk), parse_constant=str)
-            ]
+    def bundle(self, key: str) -> list[Span]:
+        chunks = self.column("SELECT spans FROM bundles JOIN chunks ON id = bundle WHERE key = ?", key)
+        with self.reading():
+            return [stored.to_span() for chunk in chunks for stored in decode(chunk)]
 
-    def _column(self, sql: str, *values: str | float) -> Iterator[Any]:
+    def column(self, sql: str, *values: str | int) -> Iterator[Any]:
+        """The first column of each row that a query gives."""
         if self._db is not None:
-            with self._reading():
-                for row in self._db.execute(
-                    sql, [store.storable(v) if isinstance(v, str) else v for v in values]
-                ):
+            bound = [schema.storable(value) if isinstance(value, str) else value for value in values]
+            with self.reading():
+                for row in self._db.execute(sql, bound):
                     yield row[0]
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def reading(self) -> Iterator[None]:
+        """A block in which a failure of the store becomes a `BackendError`."""
         try:
             yield
-        except store.StoreError as error:
+        except schema.StoreError as error:
             raise BackendError(str(error)) from error
-        except (sqlite3.Error, OSError, zlib.error, ValueError) as error:
-            raise BackendError(f"Cannot read the local store at {self._path}: {error}") from error
+        except (sqlite3.Error, OSError, *DAMAGE) as error:
+            raise BackendError(f"Cannot read the local store at {self.path}: {error}") from error
 
+    @property
+    def _stale(self) -> str:
+        """SQL for `bundles.stale`, which format 1 lacks."""
+        return "stale" if self._format > 1 else str(schema.STALE)
 
-def _span(row: list[Any]) -> Span:
-    trace_id, span_id, parent, name, start, end, code, message, service, attributes, links, events = row
-    return Span(
-        trace_id=trace_id,
-        span_id=span_id,
-        parent_span_id=parent,
-        name=str(name),
-        start=time_at(start),
-        end=time_at(end),
-        status="error" if code == store.STATUS_ERROR else "ok",
-        attributes=attributes,
-        links=tuple(SpanRef(*link) for link in links),
-        events=tuple(Event(name, time_at(time), values) for name, time, values in events),
-        status_message=message,
-        service=service,
-    )
+    def _stale_bundles(self) -> list[int]:
+        index = "INDEXED BY stale_bundles" if self._format > 1 else ""
+        return list(self.column(f"SELECT id FROM bundles {index} WHERE {self._stale} AND {_IS_REQUEST}"))
+
+    def _loose_spans(self, trace_id: str) -> list[Span]:
+        """The spans of a trace that are in no request. Many requests may share one trace."""
+        if trace_id not in self._traces:
+            if len(self._traces) > 1000:
+                self._traces.clear()
+            self._traces[trace_id] = self.bundle(schema.TRACE + trace_id)
+        return self._traces[trace_id]
+
+    def _ids(self, condition: str, *values: str | int, index: str = "") -> Iterator[str]:
+        sql = f"SELECT key FROM bundles {index and 'INDEXED BY'} {index} WHERE {condition}"
+        return (key.removeprefix(schema.REQUEST) for key in self.column(sql, *values))
+
+    def _narrowed(self, filters: Filters) -> tuple[str, list[str | int]]:
+        """An SQL condition that every bundle with a match meets, and its parameters."""
+        conditions = [_IS_REQUEST]
+        values: list[str | int] = []
+
+        def require(any_of: list[str], unless_stale: int) -> None:
+            tests = ["instr(labels, ?)"] * len(any_of)
+            conditions.append(f"({' OR '.join(tests)} OR {self._stale} >= {unless_stale})")
+            values.extend(any_of)
+
+        for name, value in sqlite_usage.wanted_labels(filters):
+            any_of = [labels.label(name, value)]
+            if name.startswith(names.METADATA_PREFIX):
+                any_of.append(labels.MORE_METADATA)
+            require(any_of, schema.LABELS_INCOMPLETE if labels.was_in_format_1(name, value) else schema.STALE)
+        if filters.failed:
+            require([labels.MAY_HAVE_FAILED], schema.LABELS_INCOMPLETE)
+        elif filters.outcome not in (None, "completed"):
+            stored = "interrupted" if filters.outcome == "resumed" else filters.outcome
+            require([labels.label("outcome", stored)], schema.STALE)
+        if filters.notable:
+            require([labels.NOTABLE], schema.STALE)
+        if filters.since is not None:
+            conditions.append("latest >= ?")
+            values.append(sqlite_usage.nanoseconds(filters.since))
+        if filters.until is not None and self._format > 1:
+            conditions.append("earliest < ?")
+            values.append(sqlite_usage.nanoseconds(filters.until))
+        return " AND ".join(conditions), values

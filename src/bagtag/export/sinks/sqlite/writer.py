@@ -1,42 +1,38 @@
-"""Writes spans to the local store, a SQLite file that processes share."""
+"""Writes spans to the local store."""
 
 import json
-import os
 import sqlite3
-import threading
-import time
-import weakref
-import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+from opentelemetry.trace import StatusCode
+from pydantic_core import PydanticSerializationError, to_json
 
 from bagtag import names
-from bagtag.export.copies import attributes_of
-from bagtag.export.sinks.sqlite import schema as store
+from bagtag.compat.otel_spans import attributes_of
+from bagtag.export.sinks.sqlite import schema, upkeep
+from bagtag.export.sinks.sqlite.chunks import (
+    LAST_TIME,
+    STATUS_ERROR,
+    StoredSpan,
+    compress,
+    valid_time,
+)
+from bagtag.export.sinks.sqlite.database import Database
+from bagtag.export.sinks.sqlite.digest import text_of
+from bagtag.export.sinks.sqlite.tally import tally
+from bagtag.guard import Guard
+from bagtag.settings import Settings
+from bagtag.settings.local_store import full_path
 
 MAX_BYTES = 1024**3
 
-_SEARCHED = (names.USER_ID, names.SESSION_ID, names.METADATA_PREFIX)
-_ADD_BUNDLE = """
-    INSERT INTO bundles (key, latest, labels) VALUES (?, ?, ?)
-    ON CONFLICT (key) DO UPDATE SET
-        latest = max(latest, excluded.latest),
-        labels = CASE WHEN instr(labels, excluded.labels) THEN labels ELSE labels || excluded.labels END
-"""
-_ADD_CHUNK = "INSERT INTO chunks SELECT id, ?, ? FROM bundles WHERE key = ?"
-_USED_BYTES = (
-    "SELECT (page_count - freelist_count) * page_size"
-    " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-)
-
-_lock = threading.RLock()
-_exporters: "weakref.WeakSet[LocalExporter]" = weakref.WeakSet()
+_CATCH_UP_BYTES = 100_000
+_ERROR = StatusCode.ERROR
+_guard = Guard("storing a span")
 
 
 class LocalExporter(SpanExporter):
@@ -45,82 +41,98 @@ class LocalExporter(SpanExporter):
     The file is opened at the first export. A failure raises `StoreError`, and the next export tries afresh.
     """
 
-    def __init__(self, path: Path | None = None, *, max_bytes: int = MAX_BYTES) -> None:
-        self.path = store.default_path() if path is None else store.full_path(path)
+    def __init__(self, path: str | Path | None = None, *, max_bytes: int = MAX_BYTES) -> None:
+        self.path = Settings().local_store.path if path is None else full_path(path)
         self._max_bytes = max_bytes
-        self._db: sqlite3.Connection | None = None
-        self._inode = 0
+        self._database = Database(self.path)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        if not spans:
-            return SpanExportResult.SUCCESS
-        bundles, chunks = _encode(spans)
-        with _lock:
-            try:
-                with self._connection() as db:
-                    db.execute("BEGIN IMMEDIATE")
-                    if not store.has_tables(db, self.path):
-                        for statement in store.SCHEMA:
-                            db.execute(statement)
-                    db.executemany(_ADD_BUNDLE, bundles)
-                    db.executemany(_ADD_CHUNK, chunks)
-                    self._trim(db)
-            except (sqlite3.Error, OSError) as error:
-                self.shutdown()
-                raise store.StoreError(
-                    f"cannot write to {self.path} ({error}); fix that, or set BAGTAG_DB to another file"
-                ) from error
+        self.store(spans)
         return SpanExportResult.SUCCESS
+
+    def store(self, spans: Sequence[ReadableSpan]) -> int:
+        """Return how many spans were stored, which is all but those that cannot be written down."""
+        groups = _by_bundle(spans)
+        compressed = compress([_encode(group) for group in groups.values()])
+        chunks = [
+            _chunk(*keys, group, data) for (keys, group), data in zip(groups.items(), compressed, strict=True)
+        ]
+
+        def change(db: sqlite3.Connection) -> None:
+            written = upkeep.add(db, chunks)
+            # Twice what came in, so that a backlog shrinks however busy the program is.
+            size = sum(len(chunk.data) for chunk in chunks)
+            upkeep.catch_up(db, written, budget=max(2 * size, _CATCH_UP_BYTES))
+            upkeep.trim(db, written, self._max_bytes)
+
+        if chunks:
+            self._database.write(change)
+        return sum(map(len, groups.values()))
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return True
 
     def shutdown(self) -> None:
-        with _lock:
-            db, self._db = self._db, None
-            if db is not None:
-                db.close()
-
-    def _connection(self) -> sqlite3.Connection:
-        # People clear the store by deleting it, and spans written to a deleted file would be lost.
-        with suppress(FileNotFoundError):
-            if self._db is not None and self.path.stat().st_ino == self._inode:
-                return self._db
-        self.shutdown()
-        if not store.is_store(self.path):
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with suppress(FileExistsError):
-                self.path.resolve().touch(mode=0o600, exist_ok=False)
-            self.path.chmod(0o600)  # SQLite gives the files beside it the same mode.
-        self._inode = self.path.stat().st_ino
-        self._db = db = store.connect(self.path, "mode=rw")
-        _exporters.add(self)
-        _use_log(db)
-        db.execute("PRAGMA synchronous = NORMAL")
-        db.execute(f"PRAGMA journal_size_limit = {8 * 1024**2}")
-        return db
-
-    def _trim(self, db: sqlite3.Connection) -> None:
-        while db.execute(_USED_BYTES).fetchone()[0] > self._max_bytes:
-            oldest = db.execute("SELECT id FROM bundles ORDER BY latest LIMIT 8").fetchall()
-            if len(oldest) <= 1:
-                return
-            oldest = oldest[: len(oldest) // 2]
-            db.executemany("DELETE FROM chunks WHERE bundle = ?", oldest)
-            db.executemany("DELETE FROM bundles WHERE id = ?", oldest)
+        self._database.close()
 
 
-def _use_log(db: sqlite3.Connection) -> None:
-    """Switch to WAL mode. SQLite does not wait its turn for this when processes start together."""
-    deadline = time.monotonic() + store.BUSY_SECONDS
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
+def _by_bundle(spans: Sequence[ReadableSpan]) -> dict[tuple[str, str | None], list[StoredSpan]]:
+    """The spans under the key of their bundle and that of their parent request's."""
+    groups: defaultdict[tuple[str, str | None], list[StoredSpan]] = defaultdict(list)
+    resource = service = None
+    for span in spans:
+        with _guard:
+            if span.resource is not resource:
+                resource = span.resource
+                service = text_of(resource.attributes.get("service.name"))
+            stored = _stored(span, service)
+            attributes = stored.attributes
+            if request_id := attributes.get(names.REQUEST_ID) or attributes.get(names.FEEDBACK_REQUEST_ID):
+                parent_id = attributes.get(names.PARENT_ID)
+                parent_key = schema.key_of(parent_id) if parent_id else None
+                groups[schema.key_of(request_id), parent_key].append(stored)
+            else:
+                groups[schema.TRACE + stored.trace_id, None].append(stored)
+    return groups
+
+
+def _stored(span: ReadableSpan, service: str | None) -> StoredSpan:
+    context, parent, status, links, events = span.context, span.parent, span.status, span.links, span.events
+    start, end = span.start_time, span.end_time
+    if type(start) is not int or type(end) is not int or not 0 <= start <= end <= LAST_TIME:
+        start, end = valid_time(start), valid_time(end or start)
+    attributes = attributes_of(span)
+    return StoredSpan._make(
+        (
+            context.trace_id.to_bytes(16).hex(),
+            context.span_id.to_bytes(8).hex(),
+            parent.span_id.to_bytes(8).hex() if parent else None,
+            span.name,
+            start,
+            end,
+            STATUS_ERROR if status.status_code is _ERROR else 0,
+            status.description,
+            service,
+            attributes if isinstance(attributes, dict) else dict(attributes),
+            links and [(f"{link.context.trace_id:032x}", f"{link.context.span_id:016x}") for link in links],
+            events and [(event.name, event.timestamp, dict(event.attributes or {})) for event in events],
+        )
+    )
+
+
+def _encode(spans: list[StoredSpan]) -> bytes:
+    """The JSON of a chunk. A span that cannot be written at all is removed from `spans`."""
+    try:
+        return to_json(list(map(tuple, spans)))
+    except PydanticSerializationError:
+        # Such as a lone surrogate, or bytes that are not text.
+        rows = []
+        for span in spans.copy():
+            try:
+                rows.append(json.dumps(span, separators=(",", ":"), default=_jsonable))
+            except (ValueError, TypeError, RecursionError):
+                spans.remove(span)
+        return f"[{','.join(rows)}]".encode()
 
 
 def _jsonable(value: object) -> object:
@@ -129,81 +141,12 @@ def _jsonable(value: object) -> object:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
-_to_json = json.JSONEncoder(separators=(",", ":"), default=_jsonable, check_circular=False).encode
-
-
-def _encode(spans: Sequence[ReadableSpan]) -> tuple[list[tuple[Any, ...]], list[tuple[Any, ...]]]:
-    """The parameters of `_ADD_BUNDLE` and of `_ADD_CHUNK`."""
-    groups: defaultdict[tuple[str, str | None], list[ReadableSpan]] = defaultdict(list)
-    for span in spans:
-        attributes = attributes_of(span)
-        if request_id := attributes.get(names.REQUEST_ID):
-            parent_id = attributes.get(names.PARENT_ID)
-            groups[store.key_of(request_id), store.key_of(parent_id) if parent_id else None].append(span)
-        else:
-            groups[f"{store.TRACE}{span.context.trace_id:032x}", None].append(span)
-    bundles, chunks = [], []
-    for (key, parent_key), group in groups.items():
-        bundles.append((key, max(span.start_time or 0 for span in group), _labels(group)))
-        chunks.append((parent_key, zlib.compress(_to_json(list(map(_row, group))).encode(), 1), key))
-    return bundles, chunks
-
-
-def _row(span: ReadableSpan) -> tuple[Any, ...]:
-    context: Any = span.context
-    return (
-        f"{context.trace_id:032x}",
-        f"{context.span_id:016x}",
-        f"{span.parent.span_id:016x}" if span.parent else None,
-        span.name,
-        span.start_time or 0,
-        span.end_time or span.start_time or 0,
-        span.status.status_code.value,
-        span.status.description,
-        span.resource.attributes.get("service.name"),
-        attributes_of(span),
-        [(f"{link.context.trace_id:032x}", f"{link.context.span_id:016x}") for link in span.links],
-        [(event.name, event.timestamp, event.attributes or {}) for event in span.events],
-    )
-
-
-def _labels(spans: list[ReadableSpan]) -> str:
-    labels = set()
-    seen: dict[str, object] = {}
-    for span in spans:
-        for name, value in attributes_of(span).items():
-            # The spans of a request mostly hold the very same objects.
-            if seen.get(name) is value:
-                continue
-            seen[name] = value
-            if name.startswith(_SEARCHED):
-                labels.add(store.label(name, value))
-            elif name == names.TAGS:
-                tags = value if isinstance(value, list | tuple) else (value,)
-                labels.update(store.label(name, tag) for tag in tags)
-            elif name == names.MORE_METADATA:
-                labels.add(store.MORE_METADATA_LABEL)
-        if not span.status.is_ok:
-            # bagtag's other spans are all inside a run, which may recover from their failure.
-            ours = span.instrumentation_scope and span.instrumentation_scope.name == names.SCOPE
-            if not ours or names.RUN_OUTCOME in attributes_of(span):
-                labels.add(store.FAILED_LABEL)
-    return store.storable("".join(sorted(labels)))
-
-
-def _before_fork() -> None:
-    # A child that inherits a connection believes it holds the parent's file locks, and can corrupt the store.
-    _lock.acquire()
-    for exporter in list(_exporters):
-        exporter.shutdown()
-
-
-def _in_child() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_in_child
-    )
+def _chunk(key: str, parent_key: str | None, spans: list[StoredSpan], data: bytes) -> upkeep.Chunk:
+    # Feedback must not make a request look recent. A bundle that holds nothing else is not a request yet.
+    starts = [span.start for span in spans if names.FEEDBACK_REQUEST_ID not in span.attributes]
+    earliest, latest = min(starts, default=LAST_TIME), max(starts, default=-1)
+    if not key.startswith(schema.REQUEST):
+        return upkeep.Chunk(key, None, earliest, latest, data, set(), [])
+    with _guard:
+        return upkeep.Chunk(key, parent_key, earliest, latest, data, *tally(spans, may_wait=True))
+    return upkeep.Chunk(key, parent_key, earliest, latest, data, set(), [])

@@ -10,7 +10,6 @@ from typing import Any
 import httpx
 
 from bagtag import names
-from bagtag.analysis.feedback import FEEDBACK_REQUEST_ID
 from bagtag.analysis.spans import Span
 from bagtag.query.backends.clickhouse import rows, tables, usage
 from bagtag.query.backends.clickhouse.sql import REQUEST_ID, Parameters, attribute, hints, labels
@@ -49,11 +48,12 @@ class ClickHouseReader:
     def spans(self, request_id: str) -> list[Span]:
         bound = Parameters()
         wanted, window = bound.text(request_id), self._window(bound)
+        rated = attribute(names.FEEDBACK_REQUEST_ID)
         statement = f"""
             SELECT {rows.COLUMNS} FROM otel_traces
             WHERE {window} AND {REQUEST_ID} IN ({wanted}, '') AND TraceId IN (
                 SELECT TraceId FROM otel_traces
-                WHERE {window} AND ({REQUEST_ID} = {wanted} OR {attribute(FEEDBACK_REQUEST_ID)} = {wanted})
+                WHERE {window} AND ({REQUEST_ID} = {wanted} OR {rated} = {wanted})
             )
         """
         with self._remote.reading():

@@ -21,7 +21,7 @@ COLUMNS = f"""
 # The exporter stores every value as text. These are known to have been numbers, booleans or arrays.
 _TYPED_PREFIXES = (names.USAGE_PREFIX, names.REQUEST_PREFIX, "llm.token_count.", "bagtag.approval.")
 _TYPED = {
-    "bagtag.feedback.value",
+    names.FEEDBACK_VALUE,
     names.EMBEDDING_DIMENSIONS,
     names.ERROR_WITHHELD,
     names.EVALUATION_VALUE,

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from bagtag import names
-from bagtag.analysis.feedback import FEEDBACK_REQUEST_ID
 from bagtag.analysis.summary import NOTABLE_NAMES
 from bagtag.query.model import Filters
 
@@ -96,9 +95,9 @@ def _has_metadata(key: str, value: str, bound: Parameters) -> str:
 def _was_rated(name: str, value: str, window: str) -> str:
     """Feedback is a span in the trace that it rates, and the latest of a name replaces the others."""
     return f"""({REQUEST_ID}, TraceId) IN (
-        SELECT {attribute(FEEDBACK_REQUEST_ID)} AS rated, TraceId FROM otel_traces
-        WHERE {window} AND {attribute("bagtag.feedback.name")} = {name}
+        SELECT {attribute(names.FEEDBACK_REQUEST_ID)} AS rated, TraceId FROM otel_traces
+        WHERE {window} AND {attribute(names.FEEDBACK_NAME)} = {name}
         GROUP BY rated, TraceId
-        HAVING lowerUTF8(argMax({attribute("bagtag.feedback.value")}, Timestamp) AS latest) = {value}
+        HAVING lowerUTF8(argMax({attribute(names.FEEDBACK_VALUE)}, Timestamp) AS latest) = {value}
             OR toFloat64OrNull(latest) = toFloat64OrNull({value})
     )"""
