@@ -124,5 +124,9 @@ def test_a_worker_that_is_stopped_as_a_group_has_sent_its_finished_tasks_spans(b
                 eventually(lambda: len(collector.spans) == 3)
         finally:
             os.killpg(worker.pid, stop)
-            worker.wait(60)
-        assert [span["attributes"]["user.id"] for span in collector.spans] == ["u-1"] * 3
+        try:
+            eventually(lambda: len(collector.spans) == 3)
+        finally:
+            worker.kill()
+            worker.wait()
+        assert {span["attributes"]["user.id"] for span in collector.spans} == {"u-1"}

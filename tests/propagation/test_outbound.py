@@ -169,7 +169,16 @@ def test_a_model_vendor_learns_nothing_about_the_user(stock, echo):
         reply = client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}])
     assert reply.choices[0].message.content == "Hello"
     assert "private" not in json.dumps(echo.seen)
-    assert ("baggage" in echo.seen[0]["headers"]) is stock
+    assert "baggage" not in echo.seen[0]["headers"]
+
+
+def test_a_model_on_a_trusted_host_is_told_who_is_asking(stock, echo):
+    with (
+        bagtag.request(request_id="r-1", **WHO),
+        openai.OpenAI(base_url=echo.by_name, api_key="unused") as client,
+    ):
+        client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}])
+    assert members(echo.seen[0]["headers"]["baggage"]) == SENT
 
 
 def test_ordinary_baggage_holds_the_request_id_alone(spans):

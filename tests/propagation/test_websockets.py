@@ -14,6 +14,7 @@ from websockets.sync.client import connect
 import bagtag
 from bagtag.propagation.inbound import Inbound
 from tests.support.live import live
+from tests.support.processes import eventually
 from tests.support.services import seen
 
 WHO = {"user_id": "u-1", "session_id": "s-1", "tags": ["beta"], "metadata": {"tenant": "acme"}}
@@ -216,19 +217,21 @@ def test_an_id_given_to_one_turn_is_not_the_next_ones(serve):
 
 @pytest.mark.parametrize("last", ["crash", "leave"])
 def test_a_crash_fails_its_turn_and_leaving_fails_none(bagtag_spans, last):
-    app = FastAPI()
+    app, ids = FastAPI(), []
 
     @app.websocket("/")
     async def handler(socket: WebSocket):
         await socket.accept()
         while True:
             text = await socket.receive_text()
-            await socket.send_text(bagtag.current().request_id)
+            ids.append(bagtag.current().request_id)
             if text == "crash":
                 raise LookupError
 
     with suppress(LookupError, WebSocketDisconnect), TestClient(app).websocket_connect("/") as socket:
-        ids = [socket.send_text(text) or socket.receive_text() for text in ("fine", last)]
+        socket.send_text("fine")
+        socket.send_text(last)
+        eventually(lambda: len(ids) == 2)
     failed = [span for span in bagtag_spans if span.attributes.get("bagtag.request.outcome")]
     assert [span.attributes["bagtag.request_id"] for span in failed] == ids[1:] * (last == "crash")
 
@@ -276,3 +279,35 @@ async def test_a_channels_consumer_has_turns(bagtag_spans):
     await socket.wait(60)
     assert [turn["user_id"] for turn in turns] == ["u-1"] * 2
     assert turns[0]["request_id"] != turns[1]["request_id"]
+
+
+@pytest.mark.parametrize("worker_starts", ["before the first message", "after it"])
+def test_a_worker_takes_each_queued_message_in_its_own_turn(serve, worker_starts):
+    async def handler(socket: WebSocket):
+        async def work():
+            await both_arrived.wait()
+            while True:
+                request_id = await messages.get()
+                await socket.send_json([request_id, seen()])
+
+        await socket.accept()
+        bagtag.identify(user_id="u-1")
+        messages, both_arrived = asyncio.Queue(), asyncio.Event()
+        if worker_starts == "after it":
+            await socket.receive_text()
+        worker = asyncio.create_task(work())
+        async for text in socket.iter_text():
+            messages.put_nowait(bagtag.current().request_id)
+            if text == "second":
+                both_arrived.set()
+        worker.cancel()
+
+    with serve(handler)() as client:
+        if worker_starts == "after it":
+            client.send("token")
+        client.send("first")
+        replies = [client.ask("second"), client.receive()]
+    assert [(got["request_id"], got["user_id"]) for _, got in replies] == [
+        (sent, "u-1") for sent, _ in replies
+    ]
+    assert replies[0][1]["trace_id"] != replies[1][1]["trace_id"]

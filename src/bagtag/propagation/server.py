@@ -163,10 +163,7 @@ def record_outcome(
             span.set_attribute(names.ERROR_TYPE, str(attributes[names.HTTP_STATUS]))
             span.set_status(StatusCode.ERROR)
         else:
-            message, event = errors.describe(error)
-            span.add_event("exception", event)
-            span.set_attribute(names.ERROR_TYPE, errors.type_name(error))
-            span.set_status(StatusCode.ERROR, message)
+            errors.record(span, error)
     span.end()
 
 

@@ -20,6 +20,7 @@ from bagtag.guard import Guard
 from bagtag.propagation import baggage
 from bagtag.propagation.inbound import inbound_of, trusted_members
 from bagtag.propagation.outbound import still_valid, text_of
+from bagtag.tracing.current import in_model_call
 
 _guard = Guard("filtering baggage")
 
@@ -102,14 +103,10 @@ def inject(
         setter.set(carrier, "baggage", header)
 
 
-def _in_model_call() -> bool:
-    return False
-
-
 def _outgoing(members: dict[str, Any], carrier: object) -> dict[str, Any]:
     request_id = members[names.REQUEST_ID]
     state = active_state()
-    if _in_model_call() and runtime.current.shared_baggage is None:
+    if in_model_call() and runtime.current.shared_baggage is None:
         # The host is not known here. If it is a trusted one, the HTTP client's hook tells it.
         members = baggage.foreign(members)
     elif state is not None and state.context.request_id == request_id:

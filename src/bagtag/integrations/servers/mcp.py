@@ -33,7 +33,6 @@ _LONG_LIVED = (
     f"{_HTTP}.post_writer",
     "mcp.client.session:ClientSession.__aenter__",
     "mcp.client._memory:InMemoryTransport.__aenter__",
-    "mcp.client.client:_serve_inproc",
 )
 
 _guard = Guard("reading an MCP message")

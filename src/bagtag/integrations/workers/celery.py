@@ -1,6 +1,7 @@
 """A Celery task belongs to the request that sent it. The broker is trusted, as the application's own."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ from celery import signals  # type: ignore[import-untyped]
 
 from bagtag.compat.patching import Patches
 from bagtag.context.scope import Scope, active_state, detached
+from bagtag.export import exits
 from bagtag.guard import Guard
 from bagtag.propagation import jobs
 from bagtag.propagation.headers import read
@@ -15,6 +17,7 @@ from bagtag.propagation.server import wait_for_spans
 
 HEADER = "bagtag"
 
+_in_prefork_child = ContextVar("bagtag.celery.prefork_child", default=False)
 _guard = Guard("passing a request to a Celery task")
 
 
@@ -23,6 +26,7 @@ def install(patches: Patches) -> None:
     patches.on_undo(lambda: signals.before_task_publish.disconnect(_publish))
     # Not the prerun and postrun signals, which come in an order that other tracers' scopes do not nest in.
     patches.replace("celery.app.task:Task.__trace__", lambda _: property(_get_tracer, _set_tracer))
+    patches.after_import("billiard.pool", lambda: patches.wrap("billiard.pool:Worker.workloop", _work))
 
 
 def _publish(headers: dict[str, Any] | None = None, **_: object) -> None:
@@ -56,8 +60,33 @@ def _run(tracer: Any, uuid: str, args: Any, kwargs: Any, request: Mapping[str, A
         with scope:
             return tracer(uuid, args, kwargs, request)
     finally:
-        # A worker's children are often killed between tasks, with no chance to send what they hold.
-        wait_for_spans()
+        if not _in_prefork_child.get():
+            wait_for_spans()
+
+
+def _work(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
+    """A prefork child waits for a task's spans once it has reported the task, and again as it exits.
+
+    If it waited within the task, a SIGTERM in that time would make Celery count a finished task as lost.
+    """
+    receive = worker.wait_for_job
+    had_job = False
+
+    def wait_for_job() -> object:
+        nonlocal had_job
+        if had_job:
+            wait_for_spans()
+        job = receive()
+        had_job = job is not None
+        return job
+
+    worker.wait_for_job = wait_for_job
+    _in_prefork_child.set(True)
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        # The parent kills a child as soon as it says that it is exiting, before any exit hook has run.
+        exits.finish()
 
 
 def _scope_of(request: Mapping[str, Any]) -> Scope:
