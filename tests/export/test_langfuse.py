@@ -218,14 +218,15 @@ def test_no_credential_crosses_between_destinations(program, ingest, collector, 
     (tmp_path / "client.pem").touch()
     program(
         """
-        import os, requests
+        import os
+        from bagtag.export.sinks.otlp.http import HttpClient
 
-        def send(session, request, **options):
-            if request.url.startswith(os.environ["LANGFUSE_BASE_URL"] + "/"):
-                certificates.append((options["verify"], options["cert"]))
-            return native(session, request, **options)
+        def request(client, url, *more):
+            if url.startswith(os.environ["LANGFUSE_BASE_URL"] + "/"):
+                certificates.append((client._authorities, client._tls))
+            return native(client, url, *more)
 
-        certificates, native, requests.Session.send = [], requests.Session.send, send
+        certificates, native, HttpClient.request = [], HttpClient.request, request
         bagtag.setup()
         with run():
             pass

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from opentelemetry.sdk.trace import ReadableSpan
+
 from bagtag.guard import warn_once
 
 _CLIENTS_MODULE = "langfuse._client.resource_manager"
@@ -21,8 +23,8 @@ class Client:
     secret_key: str | None = field(default=None, repr=False)
     base_url: str | None = field(default=None, repr=False)
     environment: str | None = None
-    has_own_filter: bool = False
-    """Whether it was given a `should_export_span`."""
+    own_filter: Callable[[ReadableSpan], bool] | None = None
+    """The `should_export_span` that the application gave it."""
     masks_spans: bool = True
     """Whether it was given a `mask_otel_spans`, which finds content by the names of its attributes."""
 
@@ -33,18 +35,22 @@ def is_client_processor(processor: object) -> bool:
     return from_sdk and hasattr(processor, "on_end")
 
 
+def public_key_of(processor: object) -> str:
+    """If the key cannot be read, each processor passes for one of another project."""
+    return str(getattr(processor, "public_key", id(processor)))
+
+
 def client_of(public_key: str) -> Client | None:
     """The client with this key, or `None` while it is still starting."""
     found = _clients().get(public_key)
     if found is None:
         return None
     try:
-        own_filter = found.should_export_span
         return Client(
             secret_key=found.secret_key,
             base_url=found.base_url,
             environment=found.environment,
-            has_own_filter=own_filter is not None and not _is_from_sdk(own_filter),
+            own_filter=None if _is_from_sdk(found.should_export_span) else found.should_export_span,
             masks_spans=found.mask_otel_spans is not None,
         )
     except AttributeError:
@@ -55,6 +61,13 @@ def client_of(public_key: str) -> Client | None:
 def _is_from_sdk(function: object) -> bool:
     """The SDK's own filters, such as `is_default_export_span`, know nothing of tenants."""
     return (getattr(function, "__module__", None) or "").startswith("langfuse.")
+
+
+def forget_span(processor: object, span: ReadableSpan) -> None:
+    """Let a client's processor drop its note about a span that its `on_end` will not be given."""
+    forget = getattr(processor, "_cleanup_app_root_state", None)
+    if forget is not None:
+        forget(span)
 
 
 def client_masks() -> tuple[Callable[[str], str], ...]:

@@ -4,10 +4,12 @@ from importlib import import_module
 from importlib.metadata import entry_points
 
 from bagtag.export import legacy
-from bagtag.export.sink import Hooks, ProviderInfo, Sink
+from bagtag.export.sink import Sink
 from bagtag.export.sinks.exporter import ExporterSink
+from bagtag.export.sinks.langfuse.sink import LangfuseSink
 from bagtag.guard import warn_once
 from bagtag.settings import SettingError, Settings
+from bagtag.settings.langfuse import is_langfuse_url
 from bagtag.settings.otlp import OtlpSettings
 
 _STANDARD_EXPORTERS = ("zipkin", "jaeger", "otlp/stdout")
@@ -28,22 +30,21 @@ def sinks_for(settings: Settings) -> list[Sink]:
     if export.otlp_if_none_installed is not None and not others:
         otlp = (export.otlp_if_none_installed,)
     sinks = [*(_otlp_sink(each, settings) for each in otlp), *others]
-    if (langfuse_sink := legacy.langfuse_sink(settings)) is not None:
-        sinks.append(langfuse_sink)
-    if (local := legacy.sqlite_sink(settings, by_default=not (sinks or export.no_exporter))) is not None:
+    langfuse = LangfuseSink(settings, otlp_outlets=[sink.outlet for sink in sinks if hasattr(sink, "outlet")])
+    has_destination = bool(sinks or export.no_exporter or langfuse.is_configured)
+    sinks.append(langfuse)
+    if (local := legacy.sqlite_sink(settings, by_default=not has_destination)) is not None:
         sinks.append(local)
     return sinks
 
 
-def hooks_for_others(provider: ProviderInfo, settings: Settings) -> Hooks | None:
-    """What is done to spans for the sake of the application's own processors."""
-    return legacy.hooks_beside_sdk(provider, settings)
-
-
 def _otlp_sink(otlp: OtlpSettings, settings: Settings) -> Sink:
     # A program that uses only the local store need not load protobuf.
-    module = import_module("bagtag.export.sinks.otlp.sink")
-    sink: Sink = module.OtlpSink(otlp, settings.export.batching)
+    sink: Sink
+    if is_langfuse_url(otlp.url):
+        sink = import_module("bagtag.export.sinks.langfuse.otlp").MappedOtlpSink(otlp, settings)
+    else:
+        sink = import_module("bagtag.export.sinks.otlp.sink").OtlpSink(otlp, settings.export.batching)
     return sink
 
 

@@ -1,12 +1,10 @@
-"""Kept only until the Langfuse and SQLite sinks have moved to `Sink`."""
+"""Kept only until the SQLite sink has moved to `Sink`."""
 
 from typing import Any
 
 from bagtag.export.sink import Hooks, ProviderInfo
-from bagtag.export.sinks import langfuse as _langfuse
 from bagtag.export.sinks import sqlite as _sqlite
 
-langfuse: Any = _langfuse
 sqlite: Any = _sqlite
 
 
@@ -18,27 +16,6 @@ def _as_sink(destination: Any, hooks: Any) -> Any:
 
 def _sends_to_langfuse(provider: ProviderInfo) -> bool:
     return provider.has_langfuse_sdk or any("LangfuseSpan" in type(p).__name__ for p in provider.parts)
-
-
-def langfuse_sink(settings: Any) -> Any:
-    if hasattr(langfuse, "sink_for"):
-        return langfuse.sink_for(settings)
-    if not langfuse.is_configured():
-        return None
-    to, load = langfuse.destination()
-    sending = langfuse.Sending(to)
-    load()
-    hooks = Hooks(on_start=sending.on_start, on_end=sending.on_end)
-    return _as_sink(to, lambda provider: None if _sends_to_langfuse(provider) else hooks)
-
-
-def hooks_beside_sdk(provider: ProviderInfo, settings: Any) -> Any:
-    if hasattr(langfuse, "hooks_beside_sdk"):
-        return langfuse.hooks_beside_sdk(provider, settings)
-    if provider.has_langfuse_sdk:
-        mapping = langfuse.Mapping()
-        return Hooks(on_start=mapping.on_start, on_ending=mapping.on_ending)
-    return None
 
 
 def sqlite_sink(settings: Any, *, by_default: bool) -> Any:

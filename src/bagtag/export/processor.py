@@ -148,8 +148,6 @@ class RoutingSpanProcessor(EndingSpanProcessor):
                 for sink in self.pipeline.sinks:
                     with _guard:
                         plan.add(sink.hooks(info), sink)
-                with _guard:
-                    plan.add(self.pipeline.hooks_for_others(info))
                 for processor in (*processors, *self._extras):
                     if not isinstance(processor, RoutingSpanProcessor | SinkProcessor):
                         plan.external_processors.append(self.pipeline.watch(processor))

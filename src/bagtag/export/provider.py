@@ -11,10 +11,10 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from bagtag import names, runtime
 from bagtag.export import exits
 from bagtag.export.default_provider import DefaultTracerProvider, redirect_tracers
-from bagtag.export.destinations import hooks_for_others, sinks_for, variables_of
+from bagtag.export.destinations import sinks_for, variables_of
 from bagtag.export.external import ExternalProcessor
 from bagtag.export.processor import RoutingSpanProcessor
-from bagtag.export.sink import Hooks, ProviderInfo, Sink
+from bagtag.export.sink import Sink
 from bagtag.export.waiting import all_true
 from bagtag.guard import Guard, warn_once
 from bagtag.runtime import Runtime
@@ -76,9 +76,6 @@ class Pipeline:
         """The class names of the exporters that the joined provider has of its own."""
         parts = self._routers[-1].info.parts if self._routers else ()
         return [type(part).__name__ for part in parts if hasattr(part, "export")]
-
-    def hooks_for_others(self, provider: ProviderInfo) -> Hooks | None:
-        return hooks_for_others(provider, self.settings)
 
     def watch(self, processor: SpanProcessor) -> ExternalProcessor:
         if id(processor) not in self._external_processors:

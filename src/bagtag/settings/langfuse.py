@@ -14,6 +14,7 @@ from bagtag.settings.options import Options
 CLOUD = "https://cloud.langfuse.com"
 PUBLIC_KEY = "LANGFUSE_PUBLIC_KEY"
 SECRET_KEY = "LANGFUSE_SECRET_KEY"
+OTLP_PATH = "/api/public/otel"
 
 _MAX_ENVIRONMENT_LENGTH = 40
 
@@ -37,6 +38,25 @@ class Project:
     def advice(self) -> str:
         """What to check when Langfuse refuses the keys."""
         return f"{self.keys_setting}, and that {self.address_setting} is the project's region"
+
+
+def is_langfuse_url(url: str) -> bool:
+    """Whether an OTLP endpoint is Langfuse's."""
+    return OTLP_PATH in urlsplit(url).path
+
+
+def project_of_exporter(url: str, headers: Mapping[str, str]) -> Project | None:
+    """The project that an OTLP exporter sends to, if its `Authorization` header holds the keys."""
+    authorization = next((value for name, value in headers.items() if name.lower() == "authorization"), "")
+    try:
+        keys = base64.b64decode(authorization.split()[-1]).decode()
+    except (ValueError, IndexError):
+        return None
+    public_key, _, secret_key = keys.partition(":")
+    if not secret_key:
+        return None
+    base_url = url.partition(OTLP_PATH)[0]
+    return Project(public_key, secret_key, base_url, "the OTLP endpoint", "the OTLP Authorization header")
 
 
 @dataclass(frozen=True)

@@ -246,10 +246,3 @@ def _partial_success_in_json(data: bytes) -> tuple[int, str]:
         partial = json.loads(data)["partialSuccess"]
         return int(partial.get("rejectedSpans", 0)), str(partial.get("errorMessage", ""))
     return 0, ""
-
-
-def isolated_exporter(*args: object) -> object:
-    """Kept only until the Langfuse sink has moved to `HttpClient`."""
-    from bagtag.export.sinks.otlp import sdk_http
-
-    return sdk_http.isolated_exporter(*args)  # type: ignore[arg-type]
