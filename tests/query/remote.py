@@ -5,7 +5,8 @@ import time
 import httpx
 
 from bagtag import names
-from bagtag.export.sinks.langfuse.mapping import Mapper
+from bagtag.export.sinks.langfuse.mapper import Mapper
+from bagtag.settings import Environment, Settings
 from tests.query.stories import DAY, T0, Recording
 from tests.support.processes import eventually
 from tests.support.servers import post
@@ -29,7 +30,6 @@ class Recent(Recording):
         eventually(lambda: httpx.get(last).is_success)
 
     def to_langfuse(self, server):
-        """This adds Langfuse's names to the spans, so save them elsewhere first."""
-        for span in self.spans:
-            Mapper().map_in_place(span)
-        assert post(server.url + server.path, self.spans, auth=(server.public_key, server.secret_key)) == 200
+        mapper = Mapper(Settings(environment=Environment({})).langfuse)
+        spans = [mapper.for_exporter(span) for span in self.spans]
+        assert post(server.url + server.path, spans, auth=(server.public_key, server.secret_key)) == 200
