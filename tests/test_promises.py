@@ -16,7 +16,7 @@ from bagtag import names
 from tests.support.processes import ROOT, run, run_python
 
 TOP_LEVEL = """Agent AgentResult RequestContext RequestContextBuilder ResumeError apaused_context bind current
-    detached extract flush identify inject paused_context request setup shutdown trace_id"""
+    detached extract feedback flush identify inject paused_context request setup shutdown trace_id"""
 
 MEMBERS = {
     "bagtag.RequestContext": """EMPTY child store platform_headers request_id user_id session_id tags metadata
@@ -39,6 +39,7 @@ MEMBERS = {
 
 PARAMETERS = {
     "bagtag.setup": "capture_content trusted_hosts tracer_provider mask langfuse_project",
+    "bagtag.feedback": "request_id name value comment",
     "bagtag.flush": "timeout",
     "bagtag.request": "context",
     "bagtag.inject": "headers",

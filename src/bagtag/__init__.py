@@ -23,13 +23,14 @@ if TYPE_CHECKING:
     from bagtag.context.request import bind as bind
     from bagtag.context.request import detached as detached
     from bagtag.context.request import request as request
+    from bagtag.context.runs import trace_id as trace_id
     from bagtag.context.scope import current as current
     from bagtag.integrations.frameworks.langgraph.checkpoints import apaused_context as apaused_context
     from bagtag.integrations.frameworks.langgraph.checkpoints import paused_context as paused_context
     from bagtag.propagation.headers import extract as extract
     from bagtag.propagation.headers import inject as inject
     from bagtag.propagation.inbound import identify as identify
-    from bagtag.context.runs import trace_id as trace_id
+    from bagtag.scores.api import feedback as feedback
 
 _HOMES = {
     "Agent": "agent.agent",
@@ -42,6 +43,7 @@ _HOMES = {
     "current": "context.scope",
     "detached": "context.request",
     "extract": "propagation.headers",
+    "feedback": "scores.api",
     "flush": "_setup",
     "identify": "propagation.inbound",
     "inject": "propagation.headers",

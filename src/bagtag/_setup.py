@@ -15,6 +15,7 @@ from bagtag.integrations import activation
 from bagtag.propagation.baggage import members_of
 from bagtag.registry import INTEGRATIONS
 from bagtag.runtime import Runtime
+from bagtag.scores import recorder
 from bagtag.settings import Environment, Options, SettingError, Settings
 from bagtag.tracing import metrics
 
@@ -64,7 +65,7 @@ def setup(
 
 
 def flush(timeout: float = 10.0) -> bool:
-    """Send the spans that have ended.
+    """Send the spans that have ended, and the feedback that has been given.
 
     Args:
         timeout: The most seconds to wait.
@@ -76,9 +77,10 @@ def flush(timeout: float = 10.0) -> bool:
         >>> delivered = bagtag.flush(timeout=5)
     """
     deadline = monotonic() + timeout
-    delivered = provider.flush(timeout)
+    recorded = recorder.flush(runtime.current, timeout)
+    delivered = provider.flush(max(0.0, deadline - monotonic()))
     metrics.flush(runtime.current, max(0.0, deadline - monotonic()))
-    return delivered
+    return recorded and delivered
 
 
 def shutdown() -> None:
@@ -179,6 +181,7 @@ def _start(settings: Settings, names: set[str]) -> None:
     settings.check_privacy()
     _ = settings.metrics
     provider.connect(runtime.current, settings)
+    recorder.start(runtime.current)
     _use(settings, names)
     metrics.start(runtime.current)
 
@@ -195,6 +198,7 @@ def _replace_runtime(new: Runtime) -> Runtime:
     """Stop the current runtime, and return it. It still says what it had been asked for."""
     with runtime.lock:
         old = runtime.current
+        recorder.stop(old)
         provider.disconnect(old)
         metrics.stop(old)
         for integration in reversed(INTEGRATIONS.values()):

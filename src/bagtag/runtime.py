@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from bagtag.compat.patching import Patches
     from bagtag.context.model import RequestContext
     from bagtag.export.provider import Pipeline
+    from bagtag.scores.recorder import Recorder
     from bagtag.tracing.metrics import Metrics
 
 
@@ -31,6 +32,7 @@ class Runtime:
         self.tracer: Tracer = NoOpTracer()
         self.pipeline: Pipeline | None = None
         """The tracer provider that bagtag has joined, and the sinks that its spans go to."""
+        self.feedback: Recorder | None = None
         self.metrics: Metrics | None = None
         self.shared_baggage: Callable[[RequestContext], dict[str, str]] | None = None
         """Gives the members that go in ordinary baggage, when that is more than the request id."""
@@ -49,6 +51,8 @@ class Runtime:
     def after_fork(self) -> None:
         if self.pipeline is not None:
             self.pipeline.after_fork()
+        if self.feedback is not None:
+            self.feedback.after_fork()
 
 
 current = Runtime()

@@ -1,0 +1,1 @@
+"""`bagtag.feedback`: finding the trace of a request, and recording a rating in it."""
