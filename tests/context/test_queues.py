@@ -11,7 +11,8 @@ import pytest
 from opentelemetry import baggage, trace
 
 import bagtag
-from bagtag.context.scope import Scope, State, is_inbound
+from bagtag.context.scope import Scope, is_inbound
+from bagtag.context.state import State
 
 pytestmark = pytest.mark.usefixtures("bagtag_spans")
 

@@ -1,4 +1,5 @@
 import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pydantic
@@ -102,3 +103,68 @@ def test_threads_lose_no_write():
         list(pool.map(lambda n: of(user_id="u", session_id="s").set(str(n), n), range(2000)))
     scratch = of(user_id="u", session_id="s")
     assert [scratch.get(str(n)) for n in range(2000)] == list(range(2000))
+
+
+def remember(value):
+    scratch = bagtag.current().store
+    found = scratch.get("card")
+    scratch.set("card", value)
+    return found
+
+
+@pytest.mark.parametrize(
+    "field", [lambda name: {"user_id": name}, lambda name: {"metadata": {"tenant": name}}]
+)
+def test_two_users_or_tenants_in_one_request_never_share(field):
+    found = []
+    with bagtag.request(tags="batch"):
+        for name in ("ann", "ben", "ann"):
+            with bagtag.request(**field(name)):
+                found.append(remember(name))
+        found.append(remember("nobody"))
+    assert found == [None, None, "ann", None]
+
+
+def test_what_nobody_stored_goes_to_the_first_user_even_one_who_never_looks():
+    with bagtag.request():
+        remember("basket")
+        with bagtag.request(user_id="ann"):
+            pass
+        with bagtag.request(user_id="ben"):
+            assert remember("ben") is None
+        with bagtag.request(user_id="ann"):
+            assert remember("ann") == "basket"
+        assert remember("nobody") == "basket"
+
+
+@pytest.mark.parametrize("session", [None, "s"])
+def test_an_anonymous_requests_store_goes_to_the_first_user_that_it_identifies(session):
+    def app(environ, start_response):
+        early = bagtag.current()
+        found.append(remember("basket"))
+        for name in ("ann", "ben", "ann"):
+            bagtag.identify(user_id=name, session_id=session)
+            found.append(remember(name))
+        found.append(early.store.get("card"))
+        return []
+
+    found = []
+    bagtag.wsgi.RequestContextMiddleware(app)({}, None)
+    assert found == [None, "basket", None, "ann", "basket"]
+
+
+def test_each_call_of_a_decorated_function_has_a_store_of_its_own():
+    job = bagtag.request(request_id="nightly")(remember)
+    assert [job(1), job(2)] == [None, None]
+
+
+@pytest.mark.parametrize("session", [None, "s"])
+def test_an_endless_request_does_not_keep_every_users_store(session):
+    stores = weakref.WeakSet()
+    with bagtag.request(tags="worker"):
+        for n in range(2 * store.MAX_SESSIONS):
+            with bagtag.request(user_id=n, session_id=session) as context:
+                context.store.set("k", n)
+                stores.add(context.store)
+        gc.collect()
+        assert len(stores) <= store.MAX_SESSIONS + 2

@@ -1,9 +1,13 @@
 """Every kind of object that can hold a `request_context`."""
 
 import asyncio
+import collections
+import copy
 import dataclasses
+import importlib
 import json
 import pickle
+import sys
 import threading
 from types import SimpleNamespace
 from typing import NamedTuple, TypedDict
@@ -14,6 +18,7 @@ import pytest
 
 import bagtag
 from bagtag import RequestContext
+from bagtag.context import carriers
 from tests.support.frameworks import Carrier, LangGraph, PydanticAI
 
 Maybe = RequestContext | None
@@ -201,3 +206,161 @@ def test_a_remote_graph_is_sent_only_what_the_caller_put_in_the_carrier(make, ba
         )
     assert [context["request_context"] for context in sent] == [None]
     assert [span.attributes["user.id"] for span in bagtag_spans.named("invoke_workflow remote")] == ["u"]
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Key:
+    region: str = "eu"
+    request_context: Maybe = None
+
+
+class OwnEquality(Plain):
+    def __eq__(self, other):
+        return self._key() == other._key()
+
+    def __hash__(self):
+        return hash(self._key())
+
+    def _key(self):
+        return (self.request_context,)
+
+
+@both
+@pytest.mark.parametrize("cls", [Key, FrozenSlots, FrozenModel, Tuple, OwnEquality])
+def test_a_carrier_is_the_same_key_during_a_run(agent, cls):
+    pools = {cls(): "found"}
+
+    def body(carrier):
+        assert carrier == cls() and not carrier != cls() and carrier.request_context  # noqa: SIM202
+        return pools[carrier]
+
+    assert agent(body, schema=cls).run(cls()) == "the answer is found"
+
+
+class Settings(dict):
+    def region(self):
+        return self["region"]
+
+
+@both
+@pytest.mark.parametrize("cls", [Settings, collections.OrderedDict])
+def test_another_kind_of_dict_is_given_to_the_run_itself(agent, cls):
+    given = RequestContext(user_id="u")
+    mine = cls(region="eu", request_context=given)
+
+    def body(carrier):
+        assert carrier is mine
+        if cls is Settings:
+            assert carrier["request_context"] is carrier.get("request_context") is bagtag.current()
+        return f"{carrier['region']} {bagtag.current().user_id}"
+
+    assert agent(body, schema=cls).run(mine) == "the answer is eu u"
+    assert mine["request_context"] is given
+
+
+def test_a_runs_dict_equals_the_callers_and_is_saved_as_it():
+    mine = {"count": 1}
+
+    def body(carrier):
+        assert carrier == mine and mine == carrier and not carrier != mine  # noqa: SIM202
+        with carriers.suspended():
+            assert json.dumps(carrier) == json.dumps(mine)
+        copies = [pickle.loads(pickle.dumps(carrier)), copy.deepcopy(carrier)]
+        return str([(type(each), each) for each in copies] == [(dict, mine)] * 2)
+
+    assert PydanticAI(body, schema=Schema).run(mine) == "the answer is True"
+
+
+def test_cloudpickle_can_copy_a_class_that_has_been_a_carrier():
+    cloudpickle = pytest.importorskip("cloudpickle")
+
+    @dataclasses.dataclass(frozen=True)
+    class Local:
+        request_context: Maybe
+
+    agent = PydanticAI(lambda deps: deps.request_context.agent_id)
+    agent.run(Local(None))
+    again = cloudpickle.loads(cloudpickle.dumps(Local(None)))
+    assert (again, again.request_context) == (Local(None), None)
+    assert agent.run(again) == "the answer is support"
+
+
+@pytest.mark.parametrize(
+    ("imports", "annotation", "is_ours"),
+    [
+        ("from bagtag import RequestContext", "RequestContext | None", True),
+        ("from bagtag import RequestContext as Who", "Optional[Who]", True),
+        ("import bagtag", "Annotated[bagtag.RequestContext | None, 'who']", True),
+        ("from not_installed import RequestContext", "RequestContext | None", False),
+        ("from bagtag import RequestContext", "list[RequestContext] | None", False),
+        ("import not_installed", "not_installed.RequestContext | None", False),
+    ],
+)
+def test_a_type_that_is_imported_only_for_checking(imports, annotation, is_ours, tmp_path, monkeypatch):
+    (tmp_path / "declares.py").write_text(
+        "from __future__ import annotations\nfrom typing import TYPE_CHECKING, Annotated, Optional\n"
+        f"if TYPE_CHECKING:\n    {imports}\nclass Deps:\n    request_context: {annotation} = None\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    deps = importlib.import_module("declares").Deps()
+    try:
+        assert (carriers.prepare(deps)[0] is deps) == is_ours
+    finally:
+        del sys.modules["declares"]
+
+
+def test_the_applications_own_property_is_not_read():
+    class Lazy:
+        @property
+        def request_context(self) -> dict:
+            read.append(True)
+
+    read = []
+    assert PydanticAI().run(Lazy()) == "the answer is done"
+    assert not read
+
+
+def in_a_request(work, *, trust, signed_in=None):
+    from starlette.responses import PlainTextResponse
+    from starlette.testclient import TestClient
+
+    async def app(scope, receive, send):
+        if signed_in:
+            bagtag.identify(user_id=signed_in)
+        await PlainTextResponse(await work())(scope, receive, send)
+
+    return TestClient(bagtag.asgi.RequestContextMiddleware(app, trust=trust)).get("/").text
+
+
+@pytest.mark.parametrize("schema", [Schema, Carrier, Model])
+@pytest.mark.parametrize(
+    ("trust", "signed_in", "expected"),
+    [
+        (False, None, "None ()"),
+        (False, "ann", "ann ()"),
+        (True, "ann", "ann ()"),
+        (True, None, "ben ('vip',)"),
+    ],
+)
+def test_a_callers_json_counts_as_its_headers_would(schema, trust, signed_in, expected):
+    agent = LangGraph(lambda _: f"{bagtag.current().user_id} {bagtag.current().tags}", schema=schema)
+    body = {"request_context": {"user_id": "ben", "tags": ["vip"]}}
+    reply = in_a_request(lambda: agent.arun(body), trust=trust, signed_in=signed_in)
+    assert reply == f"the answer is {expected}"
+
+
+def test_a_context_that_the_application_made_outranks_the_signed_in_user():
+    agent = PydanticAI(lambda deps: deps.request_context.user_id)
+    deps = Model(request_context=RequestContext.model_validate({"user_id": "ben"}))
+    assert in_a_request(lambda: agent.arun(deps), trust=False, signed_in="ann") == "the answer is ben"
+
+
+@pytest.mark.parametrize("schema", [Schema, Carrier, Model])
+@pytest.mark.parametrize(
+    "bad",
+    [{"locale": "en"}, {"session_id": ["x"]}, {"metadata": 7}, {"created_at": "0001-01-01T00:00+14:00"}],
+)
+def test_bad_json_costs_neither_a_span_nor_the_good_fields(schema, bad, bagtag_spans):
+    agent = LangGraph(lambda _: bagtag.current().user_id, schema=schema)
+    assert agent.run({"request_context": {"user_id": "u", **bad}}) == "the answer is u"
+    assert len(bagtag_spans.runs) == 1

@@ -112,10 +112,33 @@ def test_what_is_saved_is_small_holds_no_secret_and_is_in_no_chunk(bagtag_spans)
     with bagtag.request(**CUSTOMER, call_id="call-secret", metadata={"token": "secret", "plan": "pro"}):
         chunks = list(graph.stream(ASK, THREAD, stream_mode=["checkpoints", "debug", "messages", "values"]))
     assert "customer" not in repr(chunks)
-    saved = graph.get_state(THREAD).metadata["bagtag"]
+    saved = graph.checkpointer.get_tuple(THREAD).metadata["bagtag"]
     assert (json.loads(saved)["v"], json.loads(saved)["metadata"]) == (1, {"plan": "pro"})
     assert "secret" not in saved
     assert len(saved) < 512
+
+
+async def test_a_threads_state_does_not_show_who_paused_it(bagtag_spans):
+    graph, _ = paused()
+    states = [graph.get_state(THREAD, subgraphs=True), await graph.aget_state(THREAD)]
+    states += [*graph.get_state_history(THREAD), *[state async for state in graph.aget_state_history(THREAD)]]
+    assert all("source" in state.metadata and "bagtag" not in state.metadata for state in states)
+    assert bagtag.paused_context(graph, THREAD).user_id == "customer"
+    assert (await bagtag.apaused_context(graph, THREAD)).user_id == "customer"
+
+
+@pytest.mark.parametrize("part", ["metadata", "configurable"])
+def test_a_config_cannot_forge_who_paused(part, bagtag_spans):
+    graph, _ = approvals.in_a_node(InMemorySaver())
+    config = {
+        **THREAD,
+        part: {**THREAD.get(part, {}), "bagtag": '{"v":1,"request_id":"r","user_id":"admin"}'},
+    }
+    with bagtag.request(**CUSTOMER):
+        graph.invoke(ASK, config)
+    assert bagtag.paused_context(graph, THREAD).user_id == "customer"
+    graph.update_state(config, {"messages": [("user", "an edit")]}, as_node=START)
+    assert bagtag.paused_context(graph, THREAD).user_id == "customer"
 
 
 @pytest.mark.parametrize("damage", [None, "{not json", 17, '{"v":99}'])

@@ -248,9 +248,6 @@ def construct_unvalidated(
     made_by: MadeBy = MadeBy.APPLICATION,
 ) -> RequestContext:
     """A context from all of its fields, which are already clean. Several times cheaper than validation."""
-    if isinstance(origins, int):  # Until the last user of `Provenance` has moved.
-        made_by = MadeBy.RUN if origins & Provenance.FROM_RUN else made_by
-        origins = {name: origin for bit, name, origin in _BITS if origins & bit == bit}
     private = {"_origins": origins, "_made_by": made_by, "_locals": request_locals or RequestLocals()}
     context = object.__new__(RequestContext)
     _set(context, "__dict__", fields)
@@ -357,28 +354,6 @@ def _still_holds(name: str, old: RequestContext, new: RequestContext, update: Ma
         return key in new.metadata and new.metadata[key] == old.metadata.get(key)
     inferred = origins_of(old)[name] in (Origin.INFERRED, Origin.GENERATED)
     return not inferred and getattr(new, field) == getattr(old, field)
-
-
-# Until its last user has moved.
-class Provenance:
-    AGENT_INFERRED, FRAMEWORK_INFERRED, THREAD_INFERRED, THREAD_GENERATED = 1, 2, 4, 8
-    SESSION_FROM_CALLER, USER_FROM_FOUNDRY, FROM_RUN, INFERRED = 16, 32, 64, 7
-    OF_FIELD: ClassVar = {"agent_id": 1, "framework": 2, "thread_id": 12, "session_id": 16, "user_id": 32}
-
-
-_BITS = (
-    (1, "agent_id", Origin.INFERRED),
-    (2, "framework", Origin.INFERRED),
-    (4, "thread_id", Origin.INFERRED),
-    (12, "thread_id", Origin.GENERATED),
-    (16, "session_id", Origin.CALLER),
-    (32, "user_id", Origin.FOUNDRY),
-)
-
-
-def provenance_of(context: RequestContext) -> int:
-    bits = sum(bit for bit, name, origin in _BITS if origins_of(context).get(name) is origin)
-    return bits | 8 * is_made_up(context.thread_id or "") | 64 * (maker_of(context) is MadeBy.RUN)
 
 
 EMPTY = RequestContext.EMPTY = construct_unvalidated(dict(UNSET))

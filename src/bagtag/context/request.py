@@ -53,12 +53,8 @@ def surroundings_of(
     if outer is not None:
         return outer, outer.context, base
     if adopted_id is not None:
-        return None, from_baggage(adopted_id), base
+        return None, construct_unvalidated({**UNSET, "request_id": adopted_id}), base
     return None, None, base
-
-
-def from_baggage(request_id: str) -> RequestContext:
-    return construct_unvalidated({**UNSET, "request_id": request_id})
 
 
 def _otel_for_message(message: RequestContext) -> Context:

@@ -15,12 +15,11 @@ from opentelemetry.context import Context, create_key
 
 from bagtag import names
 from bagtag.compat import cpython
-from bagtag.compat.otel_context import BAGGAGE_KEY as BAGGAGE_KEY
 from bagtag.compat.otel_context import OTEL as OTEL
 from bagtag.compat.otel_context import SPAN_KEY as SPAN_KEY
 from bagtag.compat.otel_context import SwitchingContext, fixed, overwrite, put
 from bagtag.context.model import EMPTY, RequestContext
-from bagtag.context.state import State as State
+from bagtag.context.state import State
 from bagtag.context.values import usable_id
 
 SCOPE: ContextVar[Scope | None] = ContextVar("bagtag.scope", default=None)
@@ -106,21 +105,9 @@ class Scope:
     def ended(self) -> bool:
         return self.life is not _OPEN
 
-    @ended.setter
-    def ended(self, value: bool) -> None:  # Until its last user has moved.
-        self.end()
-
     @property
     def revoked(self) -> bool:
         return self.life is _REVOKED
-
-    @revoked.setter
-    def revoked(self, value: bool) -> None:  # Until its last user has moved.
-        self.revoke()
-
-    @property
-    def run(self) -> object:  # Until its last user has moved.
-        return self.state and self.state.run
 
     def __enter__(self) -> None:
         self.outer = SCOPE.get()
@@ -264,9 +251,6 @@ class Visit:
         # This fails when the garbage collector closes a coroutine, in the midst of some other request.
         if restore(self._tokens):
             self._scope, self._otel = inside
-
-
-NOWHERE = Scope(None, Context())  # Until its last user has moved.
 
 
 def active() -> Scope | None:

@@ -25,12 +25,6 @@ class LatestRun:
     trace_id: int = 0
     started: float = 0.0
 
-    def __getitem__(self, index: int) -> Any:  # Until its last user has moved.
-        return (self.trace_id, self.started) if self.trace_id else None
-
-    def __setitem__(self, index: int, value: Any) -> None:  # Until its last user has moved.
-        self.trace_id, self.started = value
-
 
 class State:
     """A request, or a block or run within one. Its tasks, streams and jobs all share this object."""
@@ -39,6 +33,8 @@ class State:
     """The context as span attributes, once a span has needed them."""
     baggage_header: Any = None
     """The context as baggage, once a call has needed it."""
+    saved: str | None = None
+    """The context as a run writes it to each checkpoint, once one has needed it."""
     root: State | None = None
     """The outermost state, if that is not this one."""
     outer: State | None = None
@@ -125,7 +121,7 @@ class State:
         if self.run is not None and self.run.context is self.context:
             self.run.context = context
         self.context = context
-        self.stamp = self.baggage_header = None
+        self.stamp = self.baggage_header = self.saved = None
         locals_of(context).hand_to(owner_of(context), proven_session(context))
         self._write_baggage()
 

@@ -1,6 +1,8 @@
 """Keeps a run's context in its checkpoints, and finds it again when the run is resumed."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from langgraph.types import Command
@@ -15,8 +17,11 @@ from bagtag.tracing.wrappers import Args, Kwargs, argument
 
 Config = dict[str, Any]
 
+_GRAPH = "langgraph.pregel.main:Pregel"
 _MAX_EDITS = 100
 _saving = Guard("saving the context in a checkpoint")
+_hiding = Guard("hiding the context that a checkpoint holds")
+_showing = ContextVar("bagtag.showing_saved_context", default=False)
 
 
 class Found(NamedTuple):
@@ -28,31 +33,72 @@ class Found(NamedTuple):
 
 def install(patches: Patches) -> None:
     # This late, the context reaches the checkpointer alone, and no stream chunk or callback.
-    for loop in ("SyncPregelLoop", "AsyncPregelLoop"):
-        cls, former = f"langgraph.pregel._loop:{loop}", "_checkpointer_put_after_previous"  # Early 1.2.
-        older = (found := patches.find(cls)) and hasattr(found[2], former)
-        patches.wrap(f"{cls}.{former if older else '_put_checkpoint_after_previous'}", _save)
-    patches.wrap("langgraph.pregel._loop:map_debug_checkpoint", _hide)
+    for name in ("SyncPregelLoop", "AsyncPregelLoop"):
+        loop = f"langgraph.pregel._loop:{name}"
+        found = patches.find(loop)
+        if found and hasattr(found[2], "_checkpointer_put_after_previous"):  # Its name early in 1.2.
+            patches.wrap(f"{loop}._checkpointer_put_after_previous", _save)
+        else:
+            patches.wrap(f"{loop}._put_checkpoint_after_previous", _save)
+    # Whoever reads a thread's state or stream may be another user than the one who paused it.
+    patches.wrap("langgraph.pregel._loop:map_debug_checkpoint", _hide_in_stream)
+    patches.wrap(f"{_GRAPH}._prepare_state_snapshot", _hide_in_state)
+    patches.wrap(f"{_GRAPH}._aprepare_state_snapshot", _ahide_in_state)
+    patches.wrap(f"{_GRAPH}.bulk_update_state", _refuse_a_forged_context)
+    patches.wrap(f"{_GRAPH}.abulk_update_state", _refuse_a_forged_context)
 
 
 def _save(wrapped: Any, loop: Any, args: Args, kwargs: Kwargs) -> Any:
     with _saving:
         run = current_graph_run()
         if run is not None and not loop.is_nested:
-            if run.detail.saved is None:
-                run.detail.saved = pauses.dump(run.context, run.span.get_span_context(), identity=True)
+            if run.state.saved is None:
+                run.state.saved = pauses.dump(run.context, run.span.get_span_context(), identity=True)
             *before, metadata, versions = args
             if "source" in metadata:
-                args = (*before, {**metadata, pauses.KEY: run.detail.saved}, versions)
+                args = (*before, {**metadata, pauses.KEY: run.state.saved}, versions)
     return wrapped(*args, **kwargs)
 
 
-def _hide(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    """A resumed stream shows the checkpoint that it loaded, and its reader may be another user."""
+def _without_context(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metadata.items() if key != pauses.KEY}
+
+
+def _hide_in_stream(wrapped: Any, instance: None, args: Args, kwargs: Kwargs) -> Any:
     for chunk in wrapped(*args, **kwargs):
-        with _saving:
-            chunk["metadata"] = {key: value for key, value in chunk["metadata"].items() if key != pauses.KEY}
+        with _hiding:
+            chunk["metadata"] = _without_context(chunk["metadata"])
         yield chunk
+
+
+def _hide_in_state(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> Any:
+    return _as_shown(wrapped(*args, **kwargs))
+
+
+async def _ahide_in_state(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> Any:
+    return _as_shown(await wrapped(*args, **kwargs))
+
+
+def _as_shown(state: Any) -> Any:
+    with _hiding:
+        if state.metadata and pauses.KEY in state.metadata and not _showing.get():
+            return state._replace(metadata=_without_context(state.metadata))
+    return state
+
+
+def _refuse_a_forged_context(wrapped: Any, graph: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Checkpointers save a config's own values as metadata, and a client may have written the config."""
+    with _saving:
+        config = argument(args, kwargs, 0, "config")
+        for part in ("metadata", "configurable"):
+            if pauses.KEY in (config.get(part) or ()):
+                config = {**config, part: _without_context(config[part])}
+        config = _without_context(config)
+        if args:
+            args = (config, *args[1:])
+        else:
+            kwargs = {**kwargs, "config": config}
+    return wrapped(*args, **kwargs)
 
 
 def thread_to_resume(graph: Any, args: Args, kwargs: Kwargs) -> Config | None:
@@ -66,11 +112,9 @@ def thread_to_resume(graph: Any, args: Args, kwargs: Kwargs) -> Config | None:
         return None  # A subgraph: the run around it has been linked.
     if not graph.checkpointer and "__pregel_checkpointer" not in keys:
         return None
-    wanted = (
-        "thread_id",
-        "__pregel_checkpointer",
-        *(() if keys.get("checkpoint_ns") else ("checkpoint_id",)),
-    )
+    wanted = ["thread_id", "__pregel_checkpointer"]
+    if not keys.get("checkpoint_ns"):
+        wanted.append("checkpoint_id")
     own = {key: value for key, value in (config.get("configurable") or {}).items() if "checkpoint" not in key}
     return {"configurable": own | {key: keys[key] for key in wanted if keys.get(key) is not None}}
 
@@ -92,24 +136,37 @@ def _search(config: Any) -> Generator[Any, Any, Found]:
     return Found(interrupts, pauses.load(state.metadata, identity=True) if state.tasks else None)
 
 
-def read(graph: Any, config: Any) -> Found:
-    search = _search(config)
+@contextmanager
+def _showing_the_context() -> Iterator[None]:
+    token = _showing.set(True)
     try:
-        config = next(search)
-        while True:
-            config = search.send(graph.get_state(config))
-    except StopIteration as done:
-        return done.value  # type: ignore[no-any-return]
+        yield
+    finally:
+        _showing.reset(token)
+
+
+def read(graph: Any, config: Any) -> Found:
+    """Whether the thread is paused, and what the paused run saved."""
+    search = _search(config)
+    with _showing_the_context():
+        try:
+            config = next(search)
+            while True:
+                config = search.send(graph.get_state(config))
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
 
 
 async def aread(graph: Any, config: Any) -> Found:
+    """`read` for an async checkpointer."""
     search = _search(config)
-    try:
-        config = next(search)
-        while True:
-            config = search.send(await graph.aget_state(config))
-    except StopIteration as done:
-        return done.value  # type: ignore[no-any-return]
+    with _showing_the_context():
+        try:
+            config = next(search)
+            while True:
+                config = search.send(await graph.aget_state(config))
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
 
 
 def find_pause(graph: Any, config: Config) -> Found:
@@ -132,6 +189,14 @@ def paused_context(graph: Any, config: Any) -> RequestContext:
     """The context of the run that is paused on this thread, or `RequestContext.EMPTY`.
 
     Pass it to `request()`, or in the carrier, to resume as the paused user.
+
+    Args:
+        graph: A compiled graph with a checkpointer, or a LangChain or Deep agent.
+        config: The config that names the thread.
+
+    Example:
+        >>> with bagtag.request(bagtag.paused_context(graph, config)):
+        ...     graph.invoke(Command(resume="yes"), config)
     """
     pause = read(graph, config).pause
     return EMPTY if pause is None else pause.context
