@@ -74,7 +74,7 @@ def caught(function, value="my diagnosis is private"):
         (literal_argument, "…"),
         (int, "…"),
         ({}.__getitem__, "…"),
-        (enum.Enum("Kind", "a"), "…"),
+        (enum.Enum("Kind", "a"), "… is not a valid …"),
         (open, "[Errno 2] No such file or directory: …"),
         (own_strerror, "[Errno 5] …"),
         (broken, "…"),

@@ -238,7 +238,7 @@ class _Probe(EndingSpanProcessor):
 def _can_write() -> bool:
     probe = _Probe()
     probe.span._attributes._dict["written"] = True
-    return probe.ended.attributes["written"] and _HAS_LIMIT  # type: ignore[no-any-return]
+    return probe.ended.attributes["written"] and _HAS_LIMIT
 
 
 def _can_keep_notes() -> bool:

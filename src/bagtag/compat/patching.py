@@ -2,9 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import update_wrapper
 from importlib import import_module
-from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from bagtag.compat import imports
@@ -100,21 +98,6 @@ class Patches:
                 replacement = staticmethod(replacement)
         self._put(target, owner, name, original, replacement)
 
-    def trace(self, target: str, around: Callable[..., Any], begin: Any) -> None:
-        """Replace a function or method by `around(original, begin)`, from `tracing.hooks`."""
-
-        def make(original: Any) -> Any:
-            def bind_first(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-                return original.__get__(instance, type(instance))(*args, **kwargs)
-
-            # Other libraries' wrappers of a method learn its instance only by being bound.
-            is_proxy = _is_method(target) and type(original) is not FunctionType
-            return update_wrapper(
-                around(bind_first if is_proxy else original, begin, self._enabled), original
-            )
-
-        self.replace(target, make)
-
     def replace(self, target: Target, make: Callable[[Any], Any]) -> None:
         """Put `make(original)` in place of what is at `target`."""
         if (found := self.find(target)) is not None:
@@ -167,7 +150,3 @@ def _label(target: Target) -> str:
     if isinstance(owner, type):
         return f"{owner.__module__}:{owner.__qualname__}.{name}"
     return f"{getattr(owner, '__name__', type(owner).__name__)}:{name}"
-
-
-def _is_method(target: str) -> bool:
-    return "." in target.partition(":")[2]

@@ -54,7 +54,7 @@ def scope_of(span: ReadableSpan) -> str:
 
 def current_run() -> Run | None:
     scope = current_run_scope()
-    return None if scope is None else scope.owner  # type: ignore[return-value]
+    return None if scope is None else scope.owner
 
 
 def adopted_by(span: object) -> Operation | None:
@@ -112,7 +112,7 @@ def policy_for(state: State | None) -> Policy:
     """The policy of the run around `state`, so that the application's function is asked once for a run."""
     if state is None:
         return policy.decide(EMPTY)
-    run: Run | None = state.run and state.run.owner
+    run: Run | None = None if state.run is None else state.run.owner
     if run is not None and is_same_party(run.context, state.context):
         return run.policy
     return policy.decide(state.context)

@@ -71,7 +71,7 @@ def encode_history(history: Messages, policy: Policy, limit: int) -> str | None:
     entries = _without_oldest(entries, limit)
     while entries:
         kept = _with_gaps(entries, len(items))
-        spare = min(entries, key=lambda entry: entry.rank)
+        spare = min(entries, key=_importance)
         least = _READABLE if spare.rank <= _RECENT_RANK else min(_READABLE, limit // 16)
         if (fitted := payloads.fit(partial(_shortened, kept), limit, least)) is not None:
             return fitted
@@ -211,6 +211,11 @@ def _copy_part(part: Part, copier: Copier) -> Data:
     if isinstance(part, Media):
         return media.as_data(part)
     return {"type": type(part).__name__}
+
+
+def _importance(entry: _Entry) -> tuple[int, int]:
+    """Of several system messages the first matters most, and of any others the last."""
+    return entry.rank, -entry.index if entry.rank == _SYSTEM else entry.index
 
 
 def _without_oldest(entries: list[_Entry], limit: int) -> list[_Entry]:

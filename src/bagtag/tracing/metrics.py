@@ -121,7 +121,9 @@ class Metrics:
             # The SDK's metrics are loaded only by a process that sends them.
             self._own_provider = import_module("bagtag.tracing.meter_provider").make(self.settings, resource)
             atexit.register(self.stop)
-        return self._own_provider and Instruments(self._own_provider, is_global=False)
+        if self._own_provider is None:
+            return None
+        return Instruments(self._own_provider, is_global=False)
 
     def _flush_quietly(self) -> None:
         with _guard:

@@ -34,7 +34,8 @@ class _Follower:
         self._dropped.atexit = False
 
     def proxy(self, target: Any, *, is_main: bool) -> "_Proxy":
-        proxy = object.__new__(_proxy_class(type(target)))
+        cls: type = type(target)
+        proxy = object.__new__(_proxy_class(cls))
         vars(proxy).update(bagtag_target=target, bagtag_follower=self, bagtag_is_main=is_main)
         return proxy
 

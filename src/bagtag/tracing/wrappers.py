@@ -174,7 +174,8 @@ def context_manager(begin: Begin, wrapped: Any, instance: Any, args: Args, kwarg
 class _TracedBlock:
     def __init__(self, begin: Begin, wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> None:
         self._begin = partial(begin, instance, args, kwargs)
-        self._open = lambda: wrapped(*args, **kwargs)  # `begin` may still change the keywords.
+        # Not a `partial`, since `begin` may still change the keywords.
+        self._open: Callable[[], Any] = lambda: wrapped(*args, **kwargs)
         self._made_in = Snapshot()
         self._visit: Scope | None = None
         self._operation: Any = None

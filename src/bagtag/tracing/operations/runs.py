@@ -74,7 +74,7 @@ class Run(Operation):
             resuming=info.resuming,
             paused=info.pause and info.pause.context,
         )
-        outer: Run | None = run.outer and run.outer.owner
+        outer: Run | None = None if run.outer is None else run.outer.owner
         if outer is not None and is_same_party(outer.context, run.context):
             self.policy = outer.policy
         else:
@@ -132,7 +132,7 @@ class Run(Operation):
     def add_approvals(self, approvals: Sequence[Approval]) -> None:
         """For decisions that are known only once the run has begun."""
         if approvals and self.sampled and self.open:
-            before = otel_spans.attributes_of(self.span)
+            before: Any = otel_spans.attributes_of(self.span)
             columns = {
                 names.APPROVAL_DECISIONS: [each.decision for each in approvals],
                 names.APPROVAL_TOOLS: [conventions.text(each.tool) or "" for each in approvals],

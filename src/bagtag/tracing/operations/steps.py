@@ -72,7 +72,6 @@ class Step(Operation):
         span: Span | None = None,
     ) -> None:
         self.subject = subject
-        self._started = perf_counter()
         run = current_run()
         if run is None and own_run is not None and span is None:
             run = self._own_run = Run(own_run, span=True if traced_elsewhere else start)
@@ -101,6 +100,7 @@ class Step(Operation):
             self.current_span = otel.get(SPAN_KEY)
             self._token = OTEL.set(otel)
 
+        self._started = perf_counter()
         self.sampled = self.span.is_recording()
         if self.sampled:
             self.policy = policy_for(None if scope is None else scope.state)
