@@ -163,6 +163,8 @@ def test_error_responses_have_a_generated_id(spans, build):
         ([(b"baggage", b"\xff\x1b=,;=%,user.id")], None),
         ([(b"baggage", b"\x1b" * 100_000)], None),
         ([(b"baggage", b"bagtag.metadata.a=" + b"[" * 4000)], None),
+        ([(b"baggage", b"bagtag.metadata.a=" + b"[" * 200 + b"]" * 200)], None),
+        ([(b"baggage", b"bagtag.metadata.a=" + b"[" * 201 + b"]" * 201)], None),
         ([(b"traceparent", b"\x1b-zz"), (b"traceparent", b"")], None),
     ],
 )

@@ -3,13 +3,16 @@
 import asyncio
 import gc
 import json
+import threading
 from contextlib import ExitStack, contextmanager, suppress
 
+import flask
 import pytest
 from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 from langgraph.graph import START, MessagesState, StateGraph
 from starlette.testclient import TestClient
 from websockets.sync.client import connect
+from werkzeug.serving import make_server
 
 import bagtag
 from bagtag.propagation.inbound import Inbound
@@ -311,3 +314,30 @@ def test_a_worker_takes_each_queued_message_in_its_own_turn(serve, worker_starts
         (sent, "u-1") for sent, _ in replies
     ]
     assert replies[0][1]["trace_id"] != replies[1][1]["trace_id"]
+
+
+def test_flask_sock_has_turns(bagtag_spans):
+    app = flask.Flask(__name__)
+
+    @pytest.importorskip("flask_sock").Sock(app).route("/")
+    def talk(socket):
+        bagtag.identify(user_id="u-1")
+        while socket.receive() != "crash":
+            socket.send(json.dumps(seen()))
+        socket.send(json.dumps(seen()))
+        raise LookupError
+
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    server.daemon_threads = False  # So that closing it waits for the requests.
+    threading.Thread(target=server.serve_forever, args=[0.02]).start()
+    turns = []
+    try:
+        for texts in (["one", "two"], ["crash"]):
+            with connect(f"ws://127.0.0.1:{server.port}/", proxy=None, close_timeout=1) as socket:
+                turns += [Client(socket.send, socket.recv, None).ask(text) for text in texts]
+    finally:
+        server.shutdown()
+        server.server_close()
+    assert len({turn["request_id"] for turn in turns}) == 3 and {turn["user_id"] for turn in turns} == {"u-1"}
+    failed = [span for span in bagtag_spans if "bagtag.request.outcome" in span.attributes]
+    assert [span.attributes["bagtag.request_id"] for span in failed] == [turns[2]["request_id"]]

@@ -27,15 +27,16 @@ def _make_record(wrapped: Any, logger: Any, args: Any, kwargs: Any) -> Any:
     return record
 
 
-def _format(wrapped: Any, style: Any, args: tuple[LogRecord], kwargs: Any) -> Any:
+def _format(wrapped: Any, style: object, args: tuple[LogRecord, ...], kwargs: Any) -> Any:
     """A format of any style may name the fields, also for a record that lacks them."""
     try:
         return wrapped(*args, **kwargs)
     except ValueError as error:
-        if not args or not isinstance(error.__context__, KeyError):
+        # Only the field that is missed is filled in, since the formatter may have defaults for others.
+        cause = error.__context__
+        missed = cause.args[0] if isinstance(cause, KeyError) and cause.args else None
+        if not args or missed not in FIELDS or hasattr(args[0], missed):
             raise
     record = copy(args[0])
-    for name in FIELDS:
-        if name not in (style._defaults or ()):
-            record.__dict__.setdefault(name, UNKNOWN)
-    return wrapped(record)
+    setattr(record, missed, UNKNOWN)
+    return _format(wrapped, style, (record,), {})

@@ -188,7 +188,7 @@ def context_in(members: Mapping[str, str], request_id: str | None) -> RequestCon
         elif name == names.TAGS:
             fields["tags"] = _tags_of(value)
     if metadata:
-        fields["metadata"] = values.clean_metadata(metadata, limited=False)  # 1e999 is read as infinity.
+        fields["metadata"] = values.Metadata(metadata)
     return construct_unvalidated(fields, {"session_id": Origin.CALLER} if fields["session_id"] else {})
 
 
@@ -208,7 +208,9 @@ def _value_of(text: str) -> Any:
     if _is_not_json(text):
         return text
     try:
-        return from_json(text, allow_inf_nan=False)
+        value = from_json(text, allow_inf_nan=False)
+        # JSON can hold what metadata cannot: 1e999 is read as infinity, and nesting has a limit.
+        return values.clean_metadata({"value": value}, limited=False)["value"]
     except ValueError:
         return text
 

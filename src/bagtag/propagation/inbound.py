@@ -62,6 +62,8 @@ class Inbound(State):
     """For a turn, its WebSocket."""
     error: BaseException | None = None
     """An exception that the framework has turned into a response."""
+    is_answered = False
+    """Whether the client has all that it asked for, so that its leaving cancels nothing."""
     holds_received = False
     """Whether the application holds a caller's identity in headers that it might forward unawares."""
     refused: Collection[str] = ()

@@ -49,7 +49,7 @@ def load(dumped: object) -> State | None:
     return state
 
 
-def scope_of(state: State, received: Mapping[str, str]) -> Scope:
-    """A scope, not yet entered, for `state`. It continues the trace in the `received` headers."""
+def scope_of(state: State, received: Mapping[str, str], base: Context) -> Scope:
+    """A scope, not yet entered, for `state`. It adds the `received` span and baggage to `base`."""
     members = baggage.parse(received.get("baggage", ""))
-    return Scope(state, state.into(remote_parent(received, members, Context())))
+    return Scope(state, state.into(remote_parent(received, members, base)))

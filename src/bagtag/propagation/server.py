@@ -68,7 +68,6 @@ class Exchange:
         self._reports = not self.is_nested
         self._status: int | None = None
         self._unsent_bytes: int | None = None
-        self._complete = False
         self._client_left = False
 
     @property
@@ -90,18 +89,21 @@ class Exchange:
             elif name == "content-length" and str(value).isdecimal():
                 self._unsent_bytes = int(value)
         if self._method == "HEAD" or status in (204, 304):
-            self._complete = True
-        return None if has_request_id else self.request.response_header()
+            self.request.is_answered = True
+        if has_request_id or self.request.context.request_id is None:
+            return None
+        return self.request.response_header()
 
     def body_sent(self, size: int, *, last: bool) -> None:
         # A client that has been given every byte may leave before the application says that it is done.
         if self._unsent_bytes is not None:
             self._unsent_bytes -= size
             last = last or self._unsent_bytes <= 0
-        self._complete = self._complete or last
+        if last:
+            self.request.is_answered = True
 
     def connection_closed(self) -> None:
-        if not (self._complete or self.has_failed or self._unsent_bytes == 0):
+        if not (self.request.is_answered or self.has_failed or self._unsent_bytes == 0):
             self._client_left = True
 
     def finish(self, error: BaseException | None = None) -> None:
@@ -170,8 +172,8 @@ def record_outcome(
 def note_error(error: BaseException | None) -> None:
     """Keep an exception that the framework is about to turn into a 500, for the request's outcome."""
     request = inbound_of(active_state())
-    if request is not None and request.target is not None:
-        request.error = error
+    if request is not None:
+        (request.connection or request).error = error
 
 
 def request_finished() -> None:

@@ -30,6 +30,7 @@ class Turns:
 
     def __init__(self, connection: Inbound, scope: Scope) -> None:
         self.client_left = False
+        self.is_open = False
         self._connection = connection
         self._scope = scope
         self._latest = connection
@@ -40,6 +41,7 @@ class Turns:
 
     def accepted(self) -> None:
         """The handler's OpenTelemetry context holds the connection's server span, which turns must drop."""
+        self.is_open = True
         self._accepted_in = otel.get_current()
 
     def start(self) -> None:
@@ -69,6 +71,7 @@ class Turns:
         for scope in self._turn_scopes:
             scope.end()
         self._receivers.clear()
+        self.is_open = False
         if isinstance(error, Exception) and not self.client_left:
             with Visit(self._scope):
                 record_outcome(self._latest, "WebSocket", errors.FAILED, error, {}, self._started_at)
@@ -119,7 +122,7 @@ def _give_to_turn(context: Context, state: State) -> None:
 def _current_task() -> asyncio.Task[object] | None:
     try:
         return asyncio.current_task()
-    except RuntimeError:  # The server runs on Trio.
+    except RuntimeError:  # The server runs on threads, or on Trio.
         return None
 
 

@@ -11,6 +11,10 @@ from bagtag.propagation.headers import header_names
 from bagtag.propagation.inbound import Target
 from bagtag.propagation.server import KEY, Exchange, begun_further_out
 from bagtag.propagation.trust import AutomaticPolicy, Policy
+from bagtag.propagation.websocket import Turns
+
+TURNS_KEY = "bagtag.turns"
+"""Where the environ of a WebSocket holds its `Turns`."""
 
 _reading = Guard("reading a request's headers")
 _watching = Guard("following a response")
@@ -45,6 +49,8 @@ def serve(
     had_key = KEY in environ
     environ[KEY] = exchange.request
     try:
+        if str(environ.get("HTTP_UPGRADE")).lower() == "websocket" and not exchange.is_nested:
+            environ[TURNS_KEY] = Turns(exchange.request, exchange.scope)
         return _Response(exchange, environ).of(app, start)
     finally:
         if not had_key:
@@ -85,6 +91,7 @@ class _Response:
         self._in_request = Visit(exchange.scope)
         self._chunks: Iterator[bytes] | None = None
         self._closed = False
+        self._turns: Turns | None = None if exchange.is_nested else environ.get(TURNS_KEY)
 
     def of(self, app: WSGIApplication, start_response: StartResponse) -> Iterable[bytes]:
         try:
@@ -100,6 +107,12 @@ class _Response:
         if self._exchange.has_failed:
             self._finish(None)  # Test clients may neither read the body nor close it.
         return self
+
+    def __getattr__(self, name: str) -> Any:
+        """Django's body is its response object, which middleware further out may look at."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._body, name)
 
     def __iter__(self) -> Self:
         return self
@@ -131,6 +144,10 @@ class _Response:
             self._end(None)
 
     def _finish(self, error: BaseException | None) -> None:
+        if self._turns is not None and self._turns.is_open:
+            # WebSocket libraries end the response in odd ways, such as by raising `StopIteration`.
+            self._turns.finish(self._exchange.request.error)
+            self._exchange.request.target = None
         with self._in_request:
             self._exchange.finish(error)
 

@@ -10,6 +10,9 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from opentelemetry import trace
+from opentelemetry.context import Context
+
 from bagtag.compat.patching import Patches
 from bagtag.context.model import RequestContext, new_id
 from bagtag.context.request import bind
@@ -31,7 +34,7 @@ def install(patches: Patches) -> None:
         # Every run, from a cron job too, is made by `create_valid_run`. That is imported by name all
         # over the server, so the hook is on the function that it gives the finished `configurable`.
         "langgraph_api.models.run:inject_current_trace_context": _save_request,
-        "langgraph_api.worker:stream_run": _stream_in_request,
+        "langgraph_api.worker_runtime:astream_state": _stream_in_request,
         "langgraph_api.utils:set_auth_ctx": _identify_user,
     }
     for target, wrapper in wrappers.items():
@@ -95,4 +98,7 @@ def _scope_of(saved: Mapping[str, Any]) -> Scope:
     # The config and the context are the caller's, and a resume is never a worker's.
     state.inbound = state.config_is_claim = True
     state.trusted = saved.get("trusted") is True
-    return jobs.scope_of(state, saved.get("headers") or {})
+    # With its own tracing on, the server has continued the trace in a span for the worker.
+    span = trace.get_current_span()
+    base = trace.set_span_in_context(span, Context()) if span.is_recording() else Context()
+    return jobs.scope_of(state, saved.get("headers") or {}, base)

@@ -119,9 +119,12 @@ def _compose(wrapped: Any, runner: object, args: Any, kwargs: Any) -> Any:
             return await handle(message)
         with exchange.scope:
             try:
-                return await handle(message)
+                result = await handle(message)
             finally:
                 exchange.finish()
+        # The client closes the POST's stream as soon as it has the result.
+        exchange.request.is_answered = True
+        return result
 
     return handle_in_request
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from celery import signals  # type: ignore[import-untyped]
+from opentelemetry.context import Context
 
 from bagtag.compat.patching import Patches
 from bagtag.context.scope import Scope, active_state, detached
@@ -93,4 +94,4 @@ def _scope_of(request: Mapping[str, Any]) -> Scope:
     # Message protocol 1 keeps the headers apart.
     headers = request if HEADER in request else request.get("headers") or {}
     state = jobs.load(headers[HEADER]) if HEADER in headers else None
-    return detached() if state is None else jobs.scope_of(state, read(headers))
+    return detached() if state is None else jobs.scope_of(state, read(headers), Context())
