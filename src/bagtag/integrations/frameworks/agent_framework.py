@@ -1,7 +1,0 @@
-"""AgentFramework."""
-
-from bagtag.compat.patching import Patches
-
-
-def install(patches: Patches) -> None:
-    pass

@@ -1,7 +1,0 @@
-"""GoogleADK."""
-
-from bagtag.compat.patching import Patches
-
-
-def install(patches: Patches) -> None:
-    pass

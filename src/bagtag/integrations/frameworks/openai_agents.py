@@ -1,7 +1,0 @@
-"""OpenAIAgents."""
-
-from bagtag.compat.patching import Patches
-
-
-def install(patches: Patches) -> None:
-    pass

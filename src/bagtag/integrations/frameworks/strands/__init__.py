@@ -1,0 +1,9 @@
+"""Strands Agents. It makes its own model and tool spans, which bagtag adopts."""
+
+from bagtag.compat.patching import Patches
+from bagtag.integrations.frameworks.strands import calls, runs
+
+
+def install(patches: Patches) -> None:
+    runs.install(patches)
+    calls.install(patches)
