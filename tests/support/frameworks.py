@@ -7,6 +7,8 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
+import pytest
+
 from bagtag import RequestContext
 from bagtag.cli.demo.models import Call, langchain_model, pydantic_ai_model
 
@@ -30,12 +32,36 @@ class Framework:
 
     framework = "langchain"
     root = "invoke_agent support"
+    model_span = "chat"
+    carrier = "object"
+    """What the framework takes as a carrier: any object, a dict, or nothing."""
+    own_user = None
+    """The user that the framework insists on being told."""
 
     def __init__(self, body=done, *, schema=Carrier, name="support", script=SCRIPT, **options):
         self.native = self.build(body, schema, name, script, **options)
 
     def __repr__(self):
         return type(self).__name__
+
+    @classmethod
+    def needs_a_carrier(cls):
+        if cls.carrier is None:
+            pytest.skip(f"{cls.__name__} has no carrier")
+
+
+WAYS = ["run", "arun", "stream", "astream"]
+
+
+def call(agent, way, carrier=None):
+    async def drain():
+        return [chunk async for chunk in agent.astream(carrier)]
+
+    if way == "stream":
+        return list(agent.stream(carrier))
+    return (
+        agent.run(carrier) if way == "run" else asyncio.run(agent.arun(carrier) if way == "arun" else drain())
+    )
 
 
 class LangChain(Framework):
@@ -47,9 +73,9 @@ class LangChain(Framework):
             """Do the work."""
             return body(runtime.context)
 
-        return self.construct_unvalidated(model or langchain_model(*script), work, schema, name, **options)
+        return self.assemble(model or langchain_model(*script), work, schema, name, **options)
 
-    def construct_unvalidated(self, model, work, schema, name, **options):
+    def assemble(self, model, work, schema, name, **options):
         from langchain.agents import create_agent
 
         return create_agent(model, [work], context_schema=schema, name=name, **options)
@@ -81,7 +107,7 @@ class LangChain(Framework):
 
 
 class DeepAgents(LangChain):
-    def construct_unvalidated(self, model, work, schema, name, **options):
+    def assemble(self, model, work, schema, name, **options):
         from deepagents import create_deep_agent
 
         return create_deep_agent(model, [work], context_schema=schema, name=name, **options)
@@ -91,7 +117,7 @@ class LangGraph(LangChain):
     framework = "langgraph"
     root = "invoke_workflow support"
 
-    def construct_unvalidated(self, model, work, schema, name, **options):
+    def assemble(self, model, work, schema, name, **options):
         from langchain_core.runnables import RunnableLambda
         from langgraph.graph import START, MessagesState, StateGraph
         from langgraph.prebuilt import ToolNode, tools_condition

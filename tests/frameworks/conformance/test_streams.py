@@ -12,8 +12,9 @@ from fastapi.testclient import TestClient
 from opentelemetry import trace
 
 import bagtag
-from tests.support.frameworks import QUESTION, SCRIPT, Carrier, LangGraph, PydanticAI
-from tests.support.spans import errors, outcomes, own_span, values
+from tests.support.frameworks import QUESTION, SCRIPT, Carrier, LangGraph, PydanticAI, call
+from tests.support.more_frameworks.base import AsyncFramework
+from tests.support.spans import outcomes, own_span, values
 
 
 def test_a_stream_read_in_another_request_keeps_its_own(framework, bagtag_spans):
@@ -72,6 +73,15 @@ async def test_an_output_validator_reads_the_context_while_the_reader_does_not(b
             await result.get_output() if read == "get_output" else [_ async for _ in result.stream_output()]
     assert seen == {"support"}
     assert outcomes(bagtag_spans) == ["completed", "completed"]
+
+
+def errors(spans):
+    """Strands also keeps messages in events."""
+    return [
+        span.name
+        for span in spans
+        if not span.status.is_ok or any(not event.name.startswith("gen_ai.") for event in span.events)
+    ]
 
 
 LONG = (SCRIPT[0], "word " * 200)
@@ -169,7 +179,7 @@ async def test_a_scope_abandoned_in_a_generator_does_not_reach_the_next_run(fram
     await asyncio.create_task(response.aclose())
     await agent.arun()
     first, second = bagtag_spans.runs
-    assert (second.attributes.get("user.id"), second.parent) == (None, None)
+    assert (second.attributes.get("user.id"), second.parent) == (framework.own_user, None)
     assert second.attributes["bagtag.request_id"] != first.attributes["bagtag.request_id"]
 
 
@@ -213,13 +223,16 @@ async def test_a_cancelled_run_is_not_an_error(framework, bagtag_spans):
     assert (outcomes(bagtag_spans), errors(bagtag_spans)) == (["cancelled"], [])
 
 
-def test_streamed_model_calls_record_their_time_to_first_token(framework, bagtag_spans):
-    list(framework().stream())
-    for span in bagtag_spans.named("chat"):
-        assert (
-            0 < span.attributes["gen_ai.response.time_to_first_chunk"] * 1e9 < span.end_time - span.start_time
-        )
-        assert span.attributes["gen_ai.usage.output_tokens"] > 0
+@pytest.mark.parametrize("way", ["stream", "astream"])
+def test_streamed_model_calls_record_their_time_to_first_token(framework, way, bagtag_spans):
+    call(framework(), way)
+    spans = bagtag_spans.named(framework.model_span)
+    assert len(spans) == 2
+    assert all(span.attributes["gen_ai.usage.output_tokens"] > 0 for span in spans)
+    # ADK's scripted model sends a tool call whole, and Strands reports no wait of under a millisecond.
+    for span in spans[{"google_adk": 1, "strands": 2}.get(framework.framework, 0) :]:
+        waited = span.attributes["gen_ai.response.time_to_first_chunk"]
+        assert 0 < waited * 1e9 < span.end_time - bagtag_spans.runs[0].start_time
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -241,6 +254,8 @@ def test_work_between_the_chunks_of_a_fastapi_response_is_in_the_requests_trace(
     if (framework, kind) == (PydanticAI, "sync"):
         pytest.skip("PydanticAI's sync stream must stay on one thread, and Starlette reads it on several")
     agent, app = framework(), FastAPI()
+    if kind == "sync" and type(agent).stream is AsyncFramework.stream:
+        agent.stream()  # Skips the test, which it could not do from within the application.
 
     def format_chunk(chunk):
         with own_span("between"):

@@ -11,21 +11,8 @@ from opentelemetry import baggage, context
 import bagtag
 from bagtag import RequestContext
 from bagtag.cli.demo.models import Call, langchain_model
-from tests.support.frameworks import FRAMEWORKS, Carrier, DeepAgents, PydanticAI
+from tests.support.frameworks import FRAMEWORKS, WAYS, Carrier, DeepAgents, PydanticAI, call
 from tests.support.spans import ancestors, own_span, values
-
-WAYS = ["run", "arun", "stream", "astream"]
-
-
-def call(agent, way, carrier=None):
-    async def drain():
-        return [chunk async for chunk in agent.astream(carrier)]
-
-    if way == "stream":
-        return list(agent.stream(carrier))
-    return (
-        agent.run(carrier) if way == "run" else asyncio.run(agent.arun(carrier) if way == "arun" else drain())
-    )
 
 
 def spying(seen):
@@ -48,6 +35,7 @@ def test_ids_given_once_are_on_every_span(framework, way, given_by, bagtag_spans
         with bagtag.request(who):
             call(agent, way, Carrier())
     else:
+        framework.needs_a_carrier()
         call(agent, way, carrier := Carrier(request_context=who))
         assert carrier.request_context is who
 
@@ -64,7 +52,7 @@ def test_ids_given_once_are_on_every_span(framework, way, given_by, bagtag_spans
     assert [(one.request_id, one.user_id) for one in seen] == [("r", "u")]
     lineage = list(ancestors(bagtag_spans, *bagtag_spans.named("mine")))
     assert (lineage[0], lineage[-1]) == ("execute_tool work", framework.root)
-    assert len(bagtag_spans.named("chat")) == 2
+    assert len(bagtag_spans.named(framework.model_span)) == 2
     assert values(bagtag_spans.runs, "bagtag.run.mode") == {way.removeprefix("a")}
     assert values(bagtag_spans.runs, "bagtag.run.outcome") == {"completed"}
 
@@ -75,11 +63,16 @@ def test_a_run_with_no_context_gets_one(framework, bagtag_spans):
     agent.run(carrier)
     agent.run(carrier)
     first, second = seen
-    assert (first.agent_id, first.framework, first.user_id) == ("support", framework.framework, None)
+    assert (first.agent_id, first.framework, first.user_id) == (
+        "support",
+        framework.framework,
+        framework.own_user,
+    )
     assert first.thread_id
     assert first.request_id != second.request_id
     assert carrier.request_context is None
-    assert values(bagtag_spans, "gen_ai.conversation.id") == {None}
+    if not framework.own_user:  # With its user, ADK needs a session.
+        assert values(bagtag_spans, "gen_ai.conversation.id") == {None}
 
 
 def test_a_run_with_no_scope_adopts_the_request_id_in_baggage(framework, bagtag_spans):
@@ -115,7 +108,8 @@ def test_concurrent_runs_on_one_carrier_see_only_their_own_user(framework, concu
         results = asyncio.run(together()) if concurrency == "tasks" else list(pool.map(as_thread, range(200)))
 
     assert [reply for reply, _ in results] == [f"the answer is {n}" for n in range(200)]
-    assert shared.count == 200
+    if framework.carrier == "object":
+        assert shared.count == 200
     users = {trace_id: str(n) for n, (_, trace_id) in enumerate(results)}
     assert len(users) == 200
     for span in bagtag_spans:
@@ -194,6 +188,7 @@ def test_tags_added_in_a_tool_join_the_inherited_ones(framework, bagtag_spans):
 
 
 def test_a_carrier_for_another_user_takes_nothing_from_the_scope(framework, bagtag_spans):
+    framework.needs_a_carrier()
     with bagtag.request(request_id="outer", user_id="u-1", session_id="s", tags="a"):
         framework().run(Carrier(request_context=RequestContext(user_id="u-2")))
     (context,) = bagtag_spans.contexts
@@ -207,6 +202,7 @@ def test_a_carrier_for_another_user_takes_nothing_from_the_scope(framework, bagt
 
 @pytest.mark.parametrize("next_user", ["u-2", None])
 def test_a_carrier_copied_during_a_run_does_not_bring_that_user_back(framework, next_user, bagtag_spans):
+    framework.needs_a_carrier()
     copies = []
     agent = framework(lambda carrier: str(copies.append(dataclasses.replace(carrier))))
     with bagtag.request(user_id="u-1"):
@@ -217,6 +213,7 @@ def test_a_carrier_copied_during_a_run_does_not_bring_that_user_back(framework, 
 
 
 async def test_a_worker_started_in_a_request_does_not_lend_it_to_later_jobs(framework, bagtag_spans):
+    framework.needs_a_carrier()
     agent, jobs = framework(), asyncio.Queue()
 
     async def worker():
