@@ -2,7 +2,10 @@ import sys
 import textwrap
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
 
+import bagtag
+from bagtag.export import exits
 from tests.support.langfuse_ingest import LangfuseIngest
 from tests.support.otlp import receiver
 from tests.support.processes import run
@@ -61,6 +64,32 @@ def program(write_program, tmp_path):
         return done
 
     return start
+
+
+@pytest.fixture
+def connect(monkeypatch):
+    """Joins a new provider under the given variables, and returns a function that makes spans on it."""
+    monkeypatch.setattr(exits, "PATIENCE_SECONDS", 0.5)
+
+    def connect(*processors, **variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        mine = TracerProvider(shutdown_on_exit=False)
+        for processor in processors:
+            mine.add_span_processor(processor)
+        bagtag.setup(tracer_provider=mine)
+
+        def emit(name="work", count=1, **attributes):
+            tracer = mine.get_tracer("app")
+            for _ in range(count):
+                tracer.start_span(name, attributes={"bagtag.run.mode": "run", **attributes}).end()
+
+        emit.provider = mine
+        return emit
+
+    bagtag.shutdown()
+    yield connect
+    bagtag.shutdown()
 
 
 @pytest.fixture

@@ -4,43 +4,16 @@ import ssl
 
 import pytest
 import requests
-from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import bagtag
-from bagtag.export import batch, exits, provider
+from bagtag.export import batch, provider
 from tests.support import programs
 from tests.support.langfuse_ingest import LangfuseIngest
 from tests.support.otlp import receiver
 from tests.support.processes import eventually, free_port, run
 
 LONG = 60
-
-
-@pytest.fixture
-def connect(monkeypatch):
-    """Joins a new provider under the given variables, and returns a function that makes spans on it."""
-    monkeypatch.setattr(exits, "PATIENCE_SECONDS", 0.5)
-
-    def connect(*processors, **variables):
-        for name, value in variables.items():
-            monkeypatch.setenv(name, str(value))
-        mine = TracerProvider(shutdown_on_exit=False)
-        for processor in processors:
-            mine.add_span_processor(processor)
-        bagtag.setup(tracer_provider=mine)
-
-        def emit(name="work", count=1, **attributes):
-            tracer = mine.get_tracer("app")
-            for _ in range(count):
-                tracer.start_span(name, attributes={"bagtag.run.mode": "run", **attributes}).end()
-
-        emit.provider = mine
-        return emit
-
-    bagtag.shutdown()
-    yield connect
-    bagtag.shutdown()
 
 
 def status(collector, http, grpc):

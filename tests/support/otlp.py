@@ -7,7 +7,9 @@ with receiver("grpc") as collector:
 
 import gzip
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
@@ -56,11 +58,25 @@ def decode(request):
     ]
 
 
+@dataclass
+class Fault:
+    """A reply in place of the usual one."""
+
+    status: int | str | None
+    """An HTTP status, the name of a gRPC code, or `None` to drop the HTTP connection."""
+    headers: dict = field(default_factory=dict)
+    """HTTP's headers, or gRPC's trailers."""
+    body: bytes = b""
+    stored: bool = False
+    """Whether the spans are kept all the same."""
+
+
 class Receiver:
     """`spans` holds what was accepted, and `requests` the path, headers and size of every attempt.
 
     Set `refuse` to an HTTP status or a gRPC code's name, `reject` to a number of spans to reject from
     each batch, and `limit` to the largest body to accept. Clear `answering` to make it hang.
+    `fault` is a function of a request's spans, which gives a `Fault` or `None`.
     """
 
     protocol = None
@@ -72,6 +88,7 @@ class Receiver:
         self.refuse = None
         self.reject = 0
         self.limit = None
+        self.fault = None
         self.answering = threading.Event()
         self.answering.set()
 
@@ -91,6 +108,17 @@ class Receiver:
     def wait_for(self, count):
         eventually(lambda: len(self.spans) >= count)
         return self.spans
+
+    def fail_with(self, *faults):
+        """Answer the next requests with these faults."""
+        remaining = iter(faults)
+        self.fault = lambda spans: next(remaining, None)
+
+    def fault_for(self, request):
+        fault = self.fault(decode(request))
+        if fault and fault.stored:
+            self.accept(request)
+        return fault
 
     def accept(self, request):
         self.spans.extend(decode(request)[self.reject :])
@@ -122,14 +150,29 @@ class HttpReceiver(Receiver):
                 body = self.rfile.read(int(headers.get("content-length", 0)))
                 if headers.get("content-encoding") == "gzip":
                     body = gzip.decompress(body)
+                elif headers.get("content-encoding") == "deflate":
+                    body = zlib.decompress(body)
                 receiver.requests.append({"path": self.path, "headers": headers, "size": len(body)})
                 receiver.answering.wait()
+                if receiver.fault and (
+                    fault := receiver.fault_for(ExportTraceServiceRequest.FromString(body))
+                ):
+                    self.reply_with(fault)
+                    return
                 status, kind, reply = receiver.answer(self.path, headers, body)
                 self.send_response(status)
                 self.send_header("content-type", kind)
                 self.send_header("content-length", str(len(reply)))
                 self.end_headers()
                 self.wfile.write(reply)
+
+            def reply_with(self, fault):
+                if fault.status is not None:
+                    self.send_response(fault.status)
+                    for name, value in {**fault.headers, "content-length": len(fault.body)}.items():
+                        self.send_header(name, str(value))
+                    self.end_headers()
+                    self.wfile.write(fault.body)
 
             def log_message(self, *args):
                 pass
@@ -155,6 +198,8 @@ class HttpReceiver(Receiver):
 
 class GrpcReceiver(Receiver):
     protocol = "grpc"
+    socket_file = None
+    """A Unix socket to listen on as well, to be set before it starts."""
 
     def Export(self, request, context):
         import grpc
@@ -162,6 +207,9 @@ class GrpcReceiver(Receiver):
         size = request.ByteSize()
         self.requests.append({"path": None, "headers": dict(context.invocation_metadata()), "size": size})
         self.answering.wait()
+        if self.fault and (fault := self.fault_for(request)):
+            context.set_trailing_metadata(tuple(fault.headers.items()))
+            context.abort(grpc.StatusCode[fault.status], fault.body.decode())
         if self.refuse:
             context.abort(grpc.StatusCode[self.refuse], "refused")
         if self.limit and size > self.limit:
@@ -176,6 +224,8 @@ class GrpcReceiver(Receiver):
         self._server = grpc.server(self._pool)
         service.add_TraceServiceServicer_to_server(self, self._server)
         self.port = self._server.add_insecure_port(f"127.0.0.1:{self.port}")
+        if self.socket_file:
+            self._server.add_insecure_port(f"unix://{self.socket_file}")
         self._server.start()
         return self
 

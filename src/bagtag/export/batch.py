@@ -120,6 +120,7 @@ class BatchQueue(Generic[T]):
         workers.bytes += size
         self._new_bytes += size
         self._new.append((item, size))
+        workers.active.add(self)
         if self._send_at is None:
             self._start_batch()
         elif not self._has_full_batch and self._holds_full_batch():
@@ -155,6 +156,7 @@ class BatchQueue(Generic[T]):
 
     def next_attempt_at(self) -> float:
         """Answer the flushes that need wait no longer, and say when to call `send_batch`, if ever."""
+        self._stop_timer_if_empty()  # An `add` may have started it after its item had been taken.
         while self.flushes:
             self._flush_targets.append((self.flushes.popleft(), self._taken + len(self._new)))
             # A flush is worth one attempt at once, unless the server itself asked for the pause.
@@ -232,12 +234,16 @@ class BatchQueue(Generic[T]):
         self._has_full_batch = False
         if self._holds_full_batch():
             self._has_full_batch = True
-        if not new:
+        self._stop_timer_if_empty()
+        return batch
+
+    def _stop_timer_if_empty(self) -> None:
+        """Make the next `add` start a batch, and so wake a worker."""
+        if not self._new:
             self._was_quiet = False
             self._send_at = None
-            if new:
+            if self._new:
                 self._send_at = monotonic() + self._workers.batching.delay
-        return batch
 
     def _note_success(self) -> None:
         self._successes += 1

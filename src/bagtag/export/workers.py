@@ -60,7 +60,8 @@ class Workers:
 
     def _reset(self) -> None:
         self.bytes = 0
-        self._active: set[BatchQueue[Any]] = set()
+        self.active: set[BatchQueue[Any]] = set()
+        """The queues that may hold items. The others are not kept alive."""
         self._woken: deque[BatchQueue[Any]] = deque()
         self._finished: deque[BatchQueue[Any]] = deque()
         self._busy: dict[BatchQueue[Any], bool] = {}
@@ -81,7 +82,7 @@ class Workers:
             queue.reset()
 
     def active_queues(self) -> list[BatchQueue[Any]]:
-        return [queue for queue in self._active.copy() if queue.pending or queue in self._busy]
+        return [queue for queue in self.active.copy() if queue.pending or queue in self._busy]
 
     def release(self, size: int) -> None:
         self.bytes -= size
@@ -89,7 +90,6 @@ class Workers:
     def wake(self, queue: BatchQueue[Any]) -> None:
         """Have the queue's next attempt worked out again."""
         self._woken.append(queue)
-        self._active.add(queue)
         if not self._closed and self._started.acquire(blocking=False):
             # Made this late because gevent may have replaced the kind of lock since set-up.
             self._turn, self._event = threading.Lock(), SignalSafeEvent()
@@ -183,9 +183,10 @@ class Workers:
         due = queue.next_attempt_at()
         if due == math.inf:
             self._after_quiet.discard(queue)
-            self._active.discard(queue)
+            if not queue.pending:
+                self.active.discard(queue)
             if queue.pending:  # An item came just now.
-                self._active.add(queue)
+                self.active.add(queue)
             return
         # Queues that are due take turns, in the order in which they became so.
         schedule = self._slow_due if queue.is_slow else self._due
