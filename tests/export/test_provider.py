@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from tests.export.conftest import PRELUDE
 from tests.support.otlp import receiver
-from tests.support.processes import run
+from tests.support.processes import run, run_python
 
 
 def test_connecting_many_times_from_many_threads_exports_each_span_once(program, any_collector):
@@ -320,3 +321,118 @@ def test_a_store_that_cannot_be_written_costs_one_log_line(program, collector, t
     (line,) = done.stderr.splitlines()
     assert "BAGTAG_DB" in line
     assert len(collector.spans) == 3
+
+
+def test_with_its_off_switch_the_global_provider_is_left_alone(program, collector):
+    program(
+        """
+        setter = trace._set_tracer_provider
+        bagtag.setup()
+        assert type(trace.get_tracer_provider()) is trace.ProxyTracerProvider
+        assert trace._set_tracer_provider is setter
+        from bagtag import runtime
+        runtime.current.tracer.start_span("bagtag's").end()
+        emit("the application's")
+        """,
+        **collector.env,
+        OTEL_PYTHON_DISABLED_INSTRUMENTATIONS="bagtag_tracer_provider",
+    )
+    assert collector.names == ["bagtag's"]
+
+
+def test_a_tracer_from_before_shutdown_follows_a_provider_set_after_it(program):
+    program(
+        """
+        bagtag.setup()
+        kept = trace.get_tracer("kept")
+        bagtag.shutdown()
+        trace.set_tracer_provider(mine := TracerProvider())
+        mine.add_span_processor(SimpleSpanProcessor(seen := InMemorySpanExporter()))
+        kept.start_span("work").end()
+        assert len(seen.get_finished_spans()) == 1
+        """
+    )
+
+
+def test_bagtags_tracer_has_a_version(program):
+    program(
+        """
+        from importlib.metadata import version
+        from bagtag import runtime
+        bagtag.setup()
+        assert runtime.current.tracer.start_span("work").instrumentation_scope.version == version("bagtag")
+        """
+    )
+
+
+@pytest.mark.parametrize(
+    ("variables", "recorded"),
+    [
+        ({}, True),
+        ({"BAGTAG_TRUST_INBOUND": "true"}, False),
+        ({"OTEL_TRACES_SAMPLER": "parentbased_always_on"}, False),
+    ],
+    ids=str,
+)
+def test_only_a_trusted_caller_can_switch_recording_off(program, collector, variables, recorded):
+    program(
+        """
+        from bagtag.wsgi import RequestContextMiddleware
+        from wsgiref.util import setup_testing_defaults
+        bagtag.setup()
+
+        def app(environ, start_response):
+            emit("work")
+            start_response("200 OK", [])
+            return [b""]
+
+        setup_testing_defaults(environ := {"HTTP_TRACEPARENT": f"00-{'ab' * 16}-{'cd' * 8}-00"})
+        list(RequestContextMiddleware(app)(environ, lambda *reply: None))
+        """,
+        **collector.env,
+        **variables,
+    )
+    assert [span["trace_id"] for span in collector.spans if span["name"] == "work"] == ["ab" * 16] * recorded
+
+
+RENAME = """
+import re, sys
+from importlib.machinery import SourceFileLoader
+
+def get_code(self, name, original=SourceFileLoader.get_code):
+    if name.startswith("opentelemetry.") and re.search(pattern := rf"\\b{sys.argv[1]}\\b", source := self.get_source(name)):
+        return compile(re.sub(pattern, sys.argv[1] + "_renamed", source), self.path, "exec")
+    return original(self, name)
+
+SourceFileLoader.get_code = get_code
+"""
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_active_span_processor",
+        "_span_processors",
+        "_set_tracer_provider",
+        "_TRACER_PROVIDER",
+        "_SUPPRESS_INSTRUMENTATION_KEY",
+        "_attributes",
+        "_events",
+        "_dict",
+        "_on_ending",
+    ],
+)
+def test_a_private_name_that_opentelemetry_has_changed_loses_and_doubles_no_span(collector, name):
+    code = """
+bagtag.setup()
+with bagtag.request(user_id="u-123"):
+    with span("ours") as started:
+        started.add_event("happened")
+    trace.get_tracer_provider().add_span_processor(otlp_processor())
+    emit("theirs")
+assert bagtag.flush(60)
+"""
+    assert run_python(RENAME + PRELUDE + code, name, **collector.env).stderr == ""
+    assert collector.names == ["ours", "theirs"]
+    assert [span["attributes"]["user.id"] for span in collector.spans] == ["u-123"] * 2
+    assert sum(len(span["events"]) for span in collector.spans) == 1

@@ -118,7 +118,16 @@ def otlp(**settings):
 
 @pytest.mark.parametrize(
     ("value", "seconds"),
-    [("", 10), ("10000", 10), ("500", 0.5), ("30", 30), ("2.5", 2.5), ("250 ms", 0.25), ("600s", 600), ("0", 86400)],
+    [
+        ("", 10),
+        ("10000", 10),
+        ("500", 0.5),
+        ("30", 30),
+        ("2.5", 2.5),
+        ("250 ms", 0.25),
+        ("600s", 600),
+        ("0", 86400),
+    ],
 )
 def test_a_timeout_is_in_milliseconds_unless_it_can_only_be_seconds(value, seconds):
     assert otlp(TIMEOUT=value).timeout == seconds

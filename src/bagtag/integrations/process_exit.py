@@ -100,6 +100,15 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
     if _get_handler(number) is not _on_sigterm:
         return  # The application's own handler is calling the one before it, and decides what follows.
     _set_handler(number, signal.SIG_DFL)  # So a second SIGTERM ends the process at once.
+    gevent = sys.modules.get("gevent")
+    if gevent is not None and isinstance(gevent.getcurrent(), gevent.hub.Hub):
+        # gevent's event loop may not wait, and it has to run for the spans to be sent.
+        gevent.get_hub().loop.run_callback_threadsafe(gevent.spawn, _send_and_die, number)
+    else:
+        _send_and_die(number)
+
+
+def _send_and_die(number: int) -> None:
     try:
         exits.finish()
     finally:

@@ -169,7 +169,9 @@ def _is_insecure(environment: Environment, *, default: bool) -> bool:
 def _headers(environment: Environment) -> tuple[tuple[str, str], ...]:
     name = variable(environment, "HEADERS")
     headers = {}
-    for position, entry in enumerate((environment.text(name) or "").split(","), start=1):
+    # If each pair has quotes of its own, only the outermost two have been removed.
+    entries = re.split(r'"\s*,\s*"|,', environment.text(name) or "")
+    for position, entry in enumerate(entries, start=1):
         if not entry.strip():
             continue
         found = _HEADER.fullmatch(_without_quotes(entry))
