@@ -377,17 +377,12 @@ def test_bagtags_tracer_has_a_version(program):
 def test_only_a_trusted_caller_can_switch_recording_off(program, collector, variables, recorded):
     program(
         """
-        from bagtag.wsgi import RequestContextMiddleware
-        from wsgiref.util import setup_testing_defaults
+        from opentelemetry.propagate import extract
         bagtag.setup()
-
-        def app(environ, start_response):
+        caller = extract({"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-00"})
+        # As a server's instrumentor does.
+        with trace.get_tracer("server").start_as_current_span("GET /", caller, trace.SpanKind.SERVER):
             emit("work")
-            start_response("200 OK", [])
-            return [b""]
-
-        setup_testing_defaults(environ := {"HTTP_TRACEPARENT": f"00-{'ab' * 16}-{'cd' * 8}-00"})
-        list(RequestContextMiddleware(app)(environ, lambda *reply: None))
         """,
         **collector.env,
         **variables,
@@ -400,7 +395,8 @@ import re, sys
 from importlib.machinery import SourceFileLoader
 
 def get_code(self, name, original=SourceFileLoader.get_code):
-    if name.startswith("opentelemetry.") and re.search(pattern := rf"\\b{sys.argv[1]}\\b", source := self.get_source(name)):
+    pattern = rf"\\b{sys.argv[1]}\\b"
+    if name.startswith("opentelemetry.") and re.search(pattern, source := self.get_source(name)):
         return compile(re.sub(pattern, sys.argv[1] + "_renamed", source), self.path, "exec")
     return original(self, name)
 

@@ -111,7 +111,7 @@ def _can_see_events() -> bool:
     span = ReadableSpan(
         "", resource=Resource.get_empty(), events=given[0], links=given[1], attributes=given[2]
     )
-    return given == (span._events, span._links, span._attributes)
+    return bool(given == (span._events, span._links, span._attributes))
 
 
 check(

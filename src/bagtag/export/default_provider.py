@@ -86,8 +86,9 @@ class DefaultTracerProvider(TracerProvider, trace.ProxyTracerProvider):
         super().add_span_processor(span_processor)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
-        target = self.delegate or super()
-        return bool(target.force_flush(timeout_millis))
+        if self.delegate is not None:
+            return bool(self.delegate.force_flush(timeout_millis))
+        return super().force_flush(timeout_millis)
 
     def become_global(self) -> None:
         otel_provider.lend_global_provider(self)

@@ -3,8 +3,8 @@
 from importlib import import_module
 from importlib.metadata import entry_points
 
-from bagtag.export import legacy
 from bagtag.export.sink import Sink
+from bagtag.export.sinks import sqlite
 from bagtag.export.sinks.exporter import ExporterSink
 from bagtag.export.sinks.langfuse.sink import LangfuseSink
 from bagtag.guard import warn_once
@@ -33,7 +33,7 @@ def sinks_for(settings: Settings) -> list[Sink]:
     langfuse = LangfuseSink(settings, otlp_outlets=[sink.outlet for sink in sinks if hasattr(sink, "outlet")])
     has_destination = bool(sinks or export.no_exporter or langfuse.is_configured)
     sinks.append(langfuse)
-    if (local := legacy.sqlite_sink(settings, by_default=not has_destination)) is not None:
+    if (local := sqlite.sink_for(settings, by_default=not has_destination)) is not None:
         sinks.append(local)
     return sinks
 

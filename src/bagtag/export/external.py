@@ -8,15 +8,12 @@ from typing import Any
 from opentelemetry.sdk.trace import SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
+from bagtag.compat.langfuse_sdk import is_client_processor
 from bagtag.compat.otel_provider import queue_of
 from bagtag.export.counts import DeliveryCount
 from bagtag.export.waiting import Future, in_thread
 
 _MAX_FLUSH_THREADS = 32
-
-
-def is_langfuse_sdk(processor: object) -> bool:
-    return any(kind.__module__.startswith("langfuse.") for kind in type(processor).__mro__)
 
 
 def parts_of(processor: object, seen: set[int] | None = None) -> Iterator[Any]:
@@ -46,7 +43,7 @@ def exporters_of(processor: object) -> list[Any]:
 
 def exports_elsewhere(processor: object) -> bool:
     """Whether the processor sends spans out of the process, other than to Langfuse."""
-    if any(map(is_langfuse_sdk, parts_of(processor))):
+    if any(map(is_client_processor, parts_of(processor))):
         return False
     kinds = [type(exporter).__name__ for exporter in exporters_of(processor)]
     return any("Console" not in kind and "InMemory" not in kind for kind in kinds)

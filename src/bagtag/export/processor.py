@@ -10,6 +10,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from bagtag.compat.forks import new_lock
+from bagtag.compat.langfuse_sdk import is_client_processor
 from bagtag.compat.otel_provider import Processors, add_first, processors_of
 from bagtag.compat.otel_spans import HAS_ENDING_HOOK, EndingSpanProcessor, notify_ending
 from bagtag.export import exits
@@ -17,7 +18,6 @@ from bagtag.export.external import (
     ExternalProcessor,
     exporters_of,
     exports_elsewhere,
-    is_langfuse_sdk,
     parts_of,
 )
 from bagtag.export.sink import Hooks, ProviderInfo, Sink
@@ -42,7 +42,7 @@ def describe(processors: Sequence[SpanProcessor], *, made_by_bagtag: bool = Fals
         sinks=tuple(dict.fromkeys(part.sink for part in parts if isinstance(part, SinkProcessor))),
         has_exporter=any(map(exporters_of, others)),
         exports_elsewhere=any(map(exports_elsewhere, others)),
-        has_langfuse_sdk=any(map(is_langfuse_sdk, parts)),
+        has_langfuse_sdk=any(map(is_client_processor, parts)),
     )
 
 

@@ -227,10 +227,6 @@ def application_exporters() -> list[str]:
     return [] if pipeline is None else pipeline.application_exporters()
 
 
-def is_disabled() -> bool:
-    return runtime.current.settings.export.sdk_disabled
-
-
 def _version() -> str | None:
     try:
         return metadata.version("bagtag")

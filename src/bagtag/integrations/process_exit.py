@@ -13,10 +13,14 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, TypeVar
 
+from bagtag import runtime
 from bagtag.compat.patching import Patches
 from bagtag.export import exits
+from bagtag.tracing import metrics
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_METRICS_SECONDS = 1.0
 
 # These still see bagtag's handler once `install` has hidden it from the application.
 _get_handler = signal.getsignal
@@ -38,13 +42,18 @@ def _named(module: str, name: str, function: F) -> F:
     return function
 
 
+def _send_everything() -> None:
+    exits.finish()
+    metrics.flush(runtime.current, _METRICS_SECONDS)
+
+
 def _exit_after_sending(original: Callable[[int], None]) -> Callable[[int], None]:
     def exit_now(status: int) -> None:
         try:
             with suppress(ValueError):  # Only the main thread may.
                 # Pools terminate a worker that is already leaving.
                 _set_handler(signal.SIGTERM, signal.SIG_IGN)
-            exits.finish()
+            _send_everything()
         finally:
             original(status)
 
@@ -57,7 +66,7 @@ def _raise_after_sending(original: Callable[[int], None]) -> Callable[[int], Non
             original(number)
             return
         try:
-            exits.finish()
+            _send_everything()
         finally:
             original(number)
             exits.resume()  # A container's first process outlives the signal.
@@ -110,7 +119,7 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
 
 def _send_and_die(number: int) -> None:
     try:
-        exits.finish()
+        _send_everything()
     finally:
         os.kill(os.getpid(), number)
         if os.getpid() == 1:  # A container's first process outlives the signal.

@@ -6,9 +6,9 @@ from importlib.metadata import EntryPoint
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from bagtag.export.copies import size_of
 from bagtag.export.errors import ExportError
 from bagtag.export.sink import Hooks, ProviderInfo, Sink
+from bagtag.export.sizes import size_of
 from bagtag.settings.export import Batching
 
 

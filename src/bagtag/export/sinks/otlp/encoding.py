@@ -131,7 +131,7 @@ def _span_fields(span: ReadableSpan, parent: SpanContext | None, longest: int | 
     status = span.status
     if status.status_code is StatusCode.UNSET:
         return message.SerializeToString() + _NO_STATUS
-    message.status.code = status.status_code.value  # type: ignore[assignment]
+    message.status.code = status.status_code.value
     message.status.message = valid_text(status.description or "")[:longest]
     return message.SerializeToString()
 
