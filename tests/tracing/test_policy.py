@@ -99,6 +99,18 @@ def test_a_function_that_fails_costs_the_content_and_one_log_line(settings, bagt
     assert "order 7" not in everything_in(bagtag_spans) + caplog.text
 
 
+def test_a_mask_may_itself_ask_a_model(bagtag_spans):
+    def mask(text):
+        with chat(text, text):
+            return hide_addresses(text)
+
+    bagtag.setup(capture_content=True, mask=mask)
+    with run(), chat(ASKED):
+        pass
+    assert len(bagtag_spans.named("chat")) == 3
+    assert (everything_in(bagtag_spans).count("order 7"), "jane" in everything_in(bagtag_spans)) == (1, False)
+
+
 MESSAGES = json.dumps([{"role": "user", "parts": [{"type": "text", "content": ASKED}]}]).replace(
     "@", "\\u0040"
 )

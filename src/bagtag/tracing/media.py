@@ -50,6 +50,8 @@ def in_block(fields: Mapping[Any, Any]) -> Media | None:
     """The media that a provider's content block holds. Any other record holds none."""
     block_type = fields.get("type")
     kind = _BLOCK_TYPES.get(block_type) if isinstance(block_type, str) else None
+    if kind is None and fields.keys().isdisjoint(_MIME_FIELDS):
+        return None
     holder = fields
     if kind is not None:
         # OpenAI nests the data under the block's type, and Anthropic under `source`.
@@ -75,6 +77,6 @@ def removed_from(text: str) -> str:
         return f"<{mime_type}>"
     if ";base64," in text:
         text = _DATA_URL.sub(";base64,…", text)
-    if '":' in text or "':" in text:
+    if ('":' in text or "':" in text) and any(name in text for name in _DATA_FIELDS):
         text = _QUOTED_FIELD.sub(r"\1…", text)
     return text

@@ -36,6 +36,8 @@ _SEARCHED = 256
 _READABLE = 200
 """Recent messages are left out before any text is cut shorter than this."""
 _SMALLEST_PART = 16
+_EMPTY_MESSAGE = 26
+_TEXT_PARTS = (Text, Reasoning)
 _CONTENT_FIELDS = ("content", "arguments", "response")
 
 
@@ -69,6 +71,10 @@ def encode_history(history: Messages, policy: Policy, limit: int) -> str | None:
             return encoded.decode()
 
     entries = _without_oldest(entries, limit)
+    if sum(entry.size for entry in entries) <= limit:
+        encoded = dumps(_with_gaps(entries, len(items)))
+        if len(encoded) <= limit:
+            return encoded.decode()
     while entries:
         kept = _with_gaps(entries, len(items))
         spare = min(entries, key=_importance)
@@ -99,6 +105,11 @@ def encode_replies(replies: Iterable[Message], policy: Policy, limit: int, *, wh
 def encode_tools(tools: Iterable[ToolDefinition], policy: Policy, limit: int) -> str | None:
     """The value of `gen_ai.tool.definitions`. Half a schema would mislead, so each fits or is left out."""
     definitions = [(tool, {"type": "function", "name": str(tool.name)}) for tool in tools]
+    if definitions and not policy.masks:
+        # They are sent with every request, and are JSON data already, so the usual case is not copied.
+        whole = dumps([data | _details(tool) for tool, data in definitions])
+        if len(whole) <= limit:
+            return whole.decode()
     room = limit - len(dumps([data for _, data in definitions]))
     for field in ("description", "parameters"):
         for tool, data in definitions:
@@ -113,6 +124,11 @@ def encode_tools(tools: Iterable[ToolDefinition], policy: Policy, limit: int) ->
     if room < 0:
         return payloads.fit(lambda count: copies[:count], limit)
     return dumps(copies).decode() if copies else None
+
+
+def _details(tool: ToolDefinition) -> Data:
+    fields = {"description": tool.description, "parameters": tool.parameters}
+    return {name: value for name, value in fields.items() if value}
 
 
 def _reason(reply: Message, whole: bool) -> str:
@@ -188,15 +204,16 @@ def _is_question(message: Message) -> bool:
 
 def _copy(index: int, message: Message, policy: Policy, limit: int, rank: int = _OLDER) -> _Entry:
     copier = Copier(policy, limit)
-    given = payloads.both_ends(list(message.parts), max(2, limit // _SMALLEST_PART), Media("cut"))
+    given = message.parts
+    if len(given) > 2:
+        given = payloads.both_ends(list(given), max(2, limit // _SMALLEST_PART), Media("cut"))
     parts = [_copy_part(part, copier) for part in given]
-    return _Entry(
-        index, {"role": str(message.role), "parts": parts}, copier.size + 24 * len(parts) + 24, rank
-    )
+    size = copier.size + _SMALLEST_PART * len(parts) + _EMPTY_MESSAGE
+    return _Entry(index, {"role": str(message.role), "parts": parts}, size, rank)
 
 
 def _copy_part(part: Part, copier: Copier) -> Data:
-    if isinstance(part, Text | Reasoning):
+    if isinstance(part, _TEXT_PARTS):
         content = copier.copy(part.content)
         if not isinstance(content, str):
             content = "" if content is None else dumps(content).decode()

@@ -71,32 +71,40 @@ class Copier:
         text = media.removed_from(text)
         if self._policy.masks:
             text = self._policy.mask(text)
-        self.size += len(text) + 2
-        self._budget -= min(len(text), _LONG) + 2
+        size = len(text) + 2
+        self.size += size
+        self._budget -= size if size < _LONG else _LONG
         return text
 
     def copy(self, value: Any, depth: int = 0) -> Any:
-        if isinstance(value, Enum):
-            return self.copy(value.value, depth)
-        if isinstance(value, str):
+        if type(value) is str:
             return self.text(value)
         self.size += 2
         self._budget -= 4
+        if depth < _MAX_DEPTH:
+            if type(value) is dict:
+                return self._record(value, value, depth + 1)
+            if isinstance(value, _COLLECTIONS):
+                return self._items(value, depth + 1)
+        if isinstance(value, Enum):
+            return self.copy(value.value, depth)
         if value is None or isinstance(value, _SCALARS):
             return value
         if isinstance(value, Media):
             return media.as_data(value)
         if isinstance(value, Text | Reasoning):
             return self.copy(value.content, depth)
-        if isinstance(value, PurePath):
+        if isinstance(value, str | PurePath):
             return self.text(str(value))
-        if depth < _MAX_DEPTH:
-            if isinstance(value, _COLLECTIONS):
-                return self._items(value, depth + 1)
-            if (fields := _fields(value)) is not None:
-                found = media.in_block(fields)
-                return self._pairs(fields, depth + 1) if found is None else media.as_data(found)
-        return f"<{type(value).__name__}>"
+        if depth < _MAX_DEPTH and (fields := _fields(value)) is not None:
+            return self._record(value, fields, depth + 1)
+        return _type_name(value)
+
+    def _record(self, value: object, fields: Mapping[Any, Any], depth: int) -> Any:
+        if FIELD in fields:  # A carrier holds the application's clients and keys.
+            return _type_name(value)
+        found = media.in_block(fields)
+        return self._pairs(fields, depth) if found is None else media.as_data(found)
 
     def _items(self, items: Iterable[Any], depth: int) -> list[Any]:
         copy: list[Any] = []
@@ -120,24 +128,26 @@ class Copier:
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
-    """The fields of a record, or `None` for any other object, and for a carrier or a context."""
+    """The fields of a record, or `None` for any other object, and for a context."""
     if isinstance(value, dict):
-        fields = value
-    elif isinstance(value, BaseModel) and not isinstance(value, RequestContext):
+        return value
+    if isinstance(value, BaseModel) and not isinstance(value, RequestContext):
         declared = type(value).model_fields
-        fields = {name: vars(value).get(name) for name, field in declared.items() if not field.exclude}
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    else:
-        return None
-    return None if FIELD in fields else fields
+        return {name: vars(value).get(name) for name, field in declared.items() if not field.exclude}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
 
 
 def dumps(data: object) -> bytes:
     try:
-        return to_json(data, inf_nan_mode="strings")
+        return to_json(data, inf_nan_mode="strings", fallback=_type_name)
     except (PydanticSerializationError, UnicodeError):
-        return to_json(_mended(data), inf_nan_mode="strings")
+        return to_json(_mended(data), inf_nan_mode="strings", fallback=_type_name)
+
+
+def _type_name(value: object) -> str:
+    return f"<{type(value).__name__}>"
 
 
 def _mended(data: Any) -> Any:

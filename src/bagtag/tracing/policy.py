@@ -1,16 +1,30 @@
 """Decides whether a request's content is recorded, and masks what is."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from bagtag import runtime
 from bagtag.compat.langfuse_sdk import client_masks
 from bagtag.context.model import RequestContext
 from bagtag.guard import warn_once
 
+A = TypeVar("A")
+R = TypeVar("R")
+
+
+class _Calling(threading.local):
+    """A mask may itself ask a model. Recording that call's content would call the mask again, without end."""
+
+    now = False
+
+
+_calling = _Calling()
+
 
 class MaskError(Exception):
-    """A mask failed, so the content that it was given must not be recorded. It has been logged."""
+    """A mask failed, so the content that it was given must not be recorded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,9 +34,11 @@ class Policy:
 
     def mask(self, text: str) -> str:
         """What may be recorded of `text`. Raises `MaskError`."""
+        if self.masks and _calling.now:
+            raise MaskError
         for mask in self.masks:
             try:
-                text = mask(text)
+                text = _call(mask, text)
             except Exception as error:
                 # The error's own words may quote the text.
                 warn_once("The mask raised %s, so that content was not recorded", type(error).__name__)
@@ -66,9 +82,19 @@ def _masks() -> tuple[Callable[[str], str], ...]:
     return client_masks() if mask is None else (mask, *client_masks())
 
 
-def _ask(function: Callable[[RequestContext], bool], context: RequestContext) -> bool:
+def _call(function: Callable[[A], R], argument: A) -> R:
+    _calling.now = True
     try:
-        answer: object = function(context)
+        return function(argument)
+    finally:
+        _calling.now = False
+
+
+def _ask(function: Callable[[RequestContext], bool], context: RequestContext) -> bool:
+    if _calling.now:
+        return False
+    try:
+        answer: object = _call(function, context)
     except Exception as error:
         warn_once("capture_content raised %s, so that content was not recorded", type(error).__name__)
         return False

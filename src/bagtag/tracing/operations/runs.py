@@ -206,7 +206,8 @@ class Run(Operation):
                 self._describe_end(outcome, error_type)
         finally:
             self.output = self._question = None
-            self.span.end()
+            if self.span.is_recording():
+                self.span.end()
 
     def _outcome(self) -> str:
         outcome = self.outcome if self.error is None else errors.outcome_of(self.error)

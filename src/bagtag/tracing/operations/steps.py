@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import Token
+from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Any, TypedDict, Unpack
@@ -113,11 +114,13 @@ class Step(Operation):
         # With no provider, every library is handed one shared span.
         if span.get_span_context().is_valid:
             setattr(span, ADOPTER, self)
-            otel_spans.before_end(span, self._end_with_its_span)
+            otel_spans.before_end(span, partial(self._end_with_its_span, sys.exception()))
 
-    def _end_with_its_span(self) -> None:
-        # A span is ended in a `finally` or an `except`, but perhaps within the handling of an older error.
+    def _end_with_its_span(self, older_error: BaseException | None) -> None:
+        """A library ends a failed span while the error is on its way, which is all that shows if unsampled."""
         raised = sys.exception()
+        if raised is older_error:
+            raised = None
         status = getattr(self.span, "status", None)
         if status is not None and status.status_code is StatusCode.ERROR:
             if raised is None and self._error_type is None:
@@ -160,7 +163,8 @@ class Step(Operation):
             own_run = self._own_run
             self.read_result = self.run = self._own_run = self._otel = self._scope = None
             if self._owns_span:
-                self.span.end()
+                if self.sampled:
+                    self.span.end()
             elif own_run is not None:
                 if self._error_type is not None:
                     own_run.fail(self._error_type)
