@@ -149,7 +149,8 @@ def _destinations() -> Iterator[Finding]:
     elif not destinations:
         yield Finding(_PROBLEM, "nowhere", "Set OTEL_EXPORTER_OTLP_ENDPOINT, Langfuse's keys or BAGTAG_DB.")
     environment = runtime.current.settings.environment
-    yield Finding(_OK, "metrics", runtime.current.settings.metrics.describe())
+    if metrics := runtime.current.settings.metrics.describe():
+        yield Finding(_OK, "metrics", metrics)
     if sampler := environment.text("OTEL_TRACES_SAMPLER"):
         chosen = f"{sampler} {environment.text('OTEL_TRACES_SAMPLER_ARG') or ''}".strip()
         yield Finding(_NOTE, "sampler", f"{chosen}: an unsampled request has no spans")
