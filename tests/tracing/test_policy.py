@@ -101,7 +101,7 @@ def test_a_function_that_fails_costs_the_content_and_one_log_line(settings, bagt
 
 def test_a_mask_may_itself_ask_a_model(bagtag_spans):
     def mask(text):
-        with chat(text, text):
+        with chat(text, text, tokens=(1, 1)):
             return hide_addresses(text)
 
     bagtag.setup(capture_content=True, mask=mask)

@@ -20,8 +20,6 @@ from bagtag.tracing.current import SpanNote, operation_in, scope_of
 
 MAX_METADATA_ATTRIBUTES = 32
 
-put = otel_spans.set_attributes
-
 
 def attributes_of(state: State) -> dict[str, Any]:
     """The attributes that every span of this request gets. Do not change the dict."""

@@ -117,7 +117,7 @@ class Step(Operation):
             otel_spans.before_end(span, partial(self._end_with_its_span, sys.exception()))
 
     def _end_with_its_span(self, older_error: BaseException | None) -> None:
-        """A library ends a failed span while the error is on its way, which is all that shows if unsampled."""
+        """A library ends a failed span while the error is on its way. An unsampled span shows no more."""
         raised = sys.exception()
         if raised is older_error:
             raised = None
