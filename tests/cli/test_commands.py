@@ -29,7 +29,12 @@ def cli(capsys):
 def test_show_json_has_exactly_the_documented_keys(cli, store):
     code, out, err = cli("show", "req-2", "--json")
     printed = json.loads(out)
-    assert (code, err, list(printed), printed["request_id"]) == (0, "", ["request_id", "spans"], "req-2")
+    assert (code, err, list(printed), printed["request_id"]) == (
+        0,
+        "",
+        ["request_id", "summary", "conversation", "spans"],
+        "req-2",
+    )
     paused, resume = (span for span in printed["spans"] if span["name"] == "invoke_agent support")
     assert resume == {
         "trace_id": paused["trace_id"],
@@ -39,6 +44,8 @@ def test_show_json_has_exactly_the_documented_keys(cli, store):
         "start": "2026-01-03T15:01:00.000000+00:00",
         "end": "2026-01-03T15:01:01.000000+00:00",
         "status": "ok",
+        "error": None,
+        "events": [],
         "attributes": resume["attributes"] | {"user.id": "u-900"},
         "links": [{"trace_id": paused["trace_id"], "span_id": paused["span_id"]}],
     }

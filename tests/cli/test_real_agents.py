@@ -42,7 +42,7 @@ def test_find_lists_each_request_with_how_it_ended(bagtag):
     found = json.loads(bagtag("find", "--user", "u-123", "--json"))
     assert [(each["request_id"], each["outcome"], each["error"]) for each in found] == [
         ("asked", "resumed", None),
-        ("broken", "failed", "ZeroDivisionError: division by zero"),
+        ("broken", "failed", "ZeroDivisionError: …"),
         ("nested", "completed", None),
     ]
     assert [each["request_id"] for each in json.loads(bagtag("find", "--failed", "--json"))] == ["broken"]

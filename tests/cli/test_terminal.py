@@ -162,12 +162,14 @@ REQUEST                         STARTED          USER   SESSION  AGENT    OUTCOM
 req-2                           Jan 01 12:00:00  u-900           support  ✓ completed  1.00 s   1,480
 req-1                           Jan 01 12:00:00  u-123  s-456    support  → resumed    2.00 s   2,615  beta
 000000000000000000000000000000  Jan 01 12:00:00                           ✗ failed     1.00 s
+└ ValueError
 """)
     assert drawn(print_requests, found, 52) == snapshot("""\
 REQUEST                         USER   OUTCOME
 req-2                           u-900  ✓ completed
 req-1                           u-123  → resumed
 000000000000000000000000000000         ✗ failed
+└ ValueError
 """)
 
 

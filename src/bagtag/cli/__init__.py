@@ -3,15 +3,16 @@
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command line, by default this process's, and exit with its code."""
-    from bagtag.cli.commands import dispatch
-
+    # Programs import `bagtag.cli.demo.models` for its scripted models, and need none of the commands.
+    commands = import_module("bagtag.cli.commands")
     try:
-        code = dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        code = commands.dispatch(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
     except KeyboardInterrupt:
         code = 130

@@ -6,11 +6,71 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from bagtag.cli import wording
-from bagtag.cli.terminal import STYLES, Line, default_console, fit, write
+from bagtag.cli.console import STYLES, Line, default_console, fit, write
 from bagtag.query import Summary
 
-_LEAST_NEEDED_FIRST = ("TAGS", "SESSION", "AGENT", "TOKENS", "TIME", "STARTED")
+_LEAST_NEEDED_FIRST = ("TAGS", "SESSION", "AGENT", "TOKENS", "TIME", "STARTED", "FEEDBACK")
 _NUMBERS = ("TIME", "TOKENS")
+_WIDEST = 40
+
+
+def print_requests(requests: Sequence[Summary], console: Console | None = None) -> None:
+    """Print a line for each request. A narrow terminal loses columns, but a request id is never cut."""
+    Listing(console or default_console()).add(requests)
+
+
+class Listing:
+    """A table that rows can be added to. Its heading is printed again whenever its columns change."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._longest: dict[str, int] = {}
+        self._widths: dict[str, int] = {}
+
+    def add(self, requests: Sequence[Summary]) -> None:
+        rows = [_cells(request) for request in requests]
+        lines = []
+        widths = self._widths_with(rows)
+        if widths != self._widths:
+            self._widths = widths
+            lines.append(self._line({name: name for name in widths}, dict.fromkeys(widths, "dim")))
+        for request, row in zip(requests, rows, strict=True):
+            line = self._line(row, {"REQUEST": "bold", "OUTCOME": STYLES.get(request.outcome, "")})
+            if not request.error:
+                lines.append(line)
+            elif self._console.is_terminal:
+                lines += (
+                    line,
+                    fit([("└ ", "dim"), (wording.one_line(request.error), "red")], self._console.width),
+                )
+            else:
+                # In a pipe each request keeps to one line, for `grep` and `wc`.
+                lines.append([*line, (wording.shortened(wording.one_line(request.error), 300), "")])
+        if lines:
+            write(self._console, lines)
+
+    def _widths_with(self, rows: list[dict[str, str]]) -> dict[str, int]:
+        for row in rows:
+            for name, text in row.items():
+                self._longest[name] = max(self._longest.get(name, 0), cell_len(text))
+        widths = {}
+        for name, longest in self._longest.items():
+            if longest:
+                widths[name] = max(longest if name == "REQUEST" else min(longest, _WIDEST), len(name))
+        for name in _LEAST_NEEDED_FIRST:
+            if (
+                self._console.is_terminal
+                and sum(widths.values()) + 2 * (len(widths) - 1) > self._console.width
+            ):
+                widths.pop(name, None)
+        return widths
+
+    def _line(self, cells: dict[str, str], styles: dict[str, str]) -> Line:
+        pieces = []
+        for name, width in self._widths.items():
+            text = cells[name].rjust(width) if name in _NUMBERS else cells[name]
+            pieces += [*fit([(text, styles.get(name, ""))], width), ("  ", "")]
+        return pieces
 
 
 def _cells(request: Summary) -> dict[str, str]:
@@ -21,36 +81,10 @@ def _cells(request: Summary) -> dict[str, str]:
         "USER": request.user_id,
         "SESSION": request.session_id,
         "AGENT": request.agent_id,
-        "OUTCOME": wording.outcome(request.outcome),
+        "OUTCOME": wording.outcome(request.outcome, request.http_status),
         "TIME": wording.duration(request.duration),
         "TOKENS": f"{used:,}" if used else None,
+        "FEEDBACK": ", ".join(map(wording.rating, request.feedback)),
         "TAGS": ", ".join(request.tags),
     }
     return {name: wording.printable(text or "") for name, text in cells.items()}
-
-
-def print_requests(requests: Sequence[Summary], console: Console | None = None) -> None:
-    """Print a line for each request. A narrow terminal loses columns, but a request id is never cut."""
-    console = console or default_console()
-    rows = [_cells(request) for request in requests]
-    widths = {}
-    for name in rows[0] if rows else ():
-        if longest := max(cell_len(row[name]) for row in rows):
-            widths[name] = max(longest if name == "REQUEST" else min(longest, 40), len(name))
-    for name in _LEAST_NEEDED_FIRST:
-        if console.is_terminal and sum(widths.values()) + 2 * (len(widths) - 1) > console.width:
-            widths.pop(name, None)
-
-    def line(cells: dict[str, str], styles: dict[str, str]) -> Line:
-        pieces = []
-        for name, width in widths.items():
-            text = cells[name].rjust(width) if name in _NUMBERS else cells[name]
-            pieces += [*fit([(text, styles.get(name, ""))], width), ("  ", "")]
-        while pieces and not pieces[-1][0].strip():
-            pieces.pop()
-        return pieces
-
-    lines = [line({name: name for name in widths}, dict.fromkeys(widths, "dim"))]
-    for request, row in zip(requests, rows, strict=True):
-        lines.append(line(row, {"REQUEST": "bold", "OUTCOME": STYLES.get(request.outcome, "")}))
-    write(console, lines)

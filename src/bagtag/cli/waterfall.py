@@ -77,45 +77,93 @@ class Axis:
         return self._places[i - 1] + share * (self._places[i] - self._places[i - 1])
 
 
-def lay_out(story: Story) -> tuple[list[Row], Axis]:
-    """The top rows, and their axis."""
-    roots = build_tree(story.spans)
-    nodes = list(walk(roots))
+def lay_out(story: Story, *, everything: bool = False) -> tuple[list[Row], Axis]:
+    """The top rows, and their axis. Unless `everything`, a span that only repeats its run has no row."""
+    nodes = list(walk(build_tree(story.spans)))
     tokens = {span.ref: used for span, used in model_calls(story.spans) if used and any(used)}
     waits = _waits(nodes)
+    repeats = set() if everything else _repeated_runs(nodes)
     several_services = len(set(map(wording.service, story.spans))) > 1
-    several_users = len({span.text(names.USER_ID) for span in story.spans} - {None}) > 1 or story.shared_ids
+    several_users = len({span.text(names.USER_ID) for span in story.spans} - {None}) > 1
     top: list[Row] = []
     rows: dict[Node, Row] = {}
     for node in nodes:
-        span, above = node.span, node.parent and node.parent.span
+        span = node.span
+        if node.parent and node in repeats and span.ref not in tokens:
+            rows[node] = rows[node.parent]
+            if error := _error_begun_in(node):
+                rows[node].error = error
+            continue
         row = rows[node] = Row(
             kind=_kind(node, span.ref in tokens),
             name=wording.printable(span.name),
             start=span.start,
             end=span.start + span.duration,
             span=span,
-            state="failed"
-            if span.error
-            else node.outcome
-            if node.outcome in ("interrupted", "cancelled")
-            else None,
+            notes=_notes(node, story, several_users or bool(story.shared_ids), several_services),
+            state=_state(node),
+            error=_error_begun_in(node),
             tokens=tokens.get(span.ref),
         )
-        if span.error and all(child.span.error != span.error for child in node.children):
-            row.error = wording.printable(" ".join(span.error.split()))
-        user = span.text(names.USER_ID)
-        if several_users and user and user != (above and above.text(names.USER_ID)):
-            row.notes.append(f"user {user}")
-        if span.request_id and span.request_id != ((above and above.request_id) or story.request_id):
-            # The heading has the ids in full.
-            short = span.request_id if len(span.request_id) < 24 else f"…{span.request_id[-8:]}"
-            row.notes.append(f"request {short}")
-        if several_services and wording.service(span) and span.service != (above and above.service):
-            row.notes.append(f"in {span.service}")
-        row.notes = [wording.printable(note) for note in row.notes]
-        (rows[node.parent].children if node.parent else top).extend([*waits.get(node, ()), row])
+        siblings = rows[node.parent].children if node.parent else top
+        siblings += [*waits.get(node, ()), row]
     return top, Axis(nodes)
+
+
+def _repeated_runs(nodes: list[Node]) -> set[Node]:
+    """The spans that a framework which traces itself makes for the very agent that a run's span is about."""
+    own_spans: defaultdict[Node, list[Node]] = defaultdict(list)
+    run_of: dict[Node | None, Node] = {}
+    for node in nodes:
+        operation = node.span.text(names.OPERATION)
+        if node.outcome:
+            run_of[node] = node
+        elif node.parent in run_of and operation in ("invoke_agent", "invoke_workflow"):
+            own_spans[run_of[node.parent]].append(node)
+        elif node.parent in run_of and operation is None:
+            run_of[node] = run_of[node.parent]
+    repeats = set()
+    for run, inner in own_spans.items():
+        for node in inner:
+            is_named_alike = node.span.name == run.span.name
+            is_the_only_one = len(inner) == 1 and node.span.text(names.OPERATION) == run.span.text(
+                names.OPERATION
+            )
+            if (is_named_alike or is_the_only_one) and (run.span.error or not node.span.error):
+                repeats.add(node)
+    return repeats
+
+
+def _state(node: Node) -> str | None:
+    if node.span.error:
+        return "failed"
+    outcome = node.outcome or node.span.text(names.REQUEST_OUTCOME)
+    return outcome if outcome in ("interrupted", "cancelled") else None
+
+
+def _error_begun_in(node: Node) -> str | None:
+    error = node.span.error
+    if error and all(child.span.error != error for child in node.children):
+        return wording.one_line(error)
+    return None
+
+
+def _notes(node: Node, story: Story, names_users: bool, names_services: bool) -> list[str]:
+    span = node.span
+    above = node.parent.span if node.parent else None
+    notes = []
+    if names.REQUEST_OUTCOME in span.attributes and (status := span.text(names.HTTP_STATUS)):
+        notes.append(f"status {status}")
+    user = span.text(names.USER_ID)
+    if names_users and user and user != (above and above.text(names.USER_ID)):
+        notes.append(f"user {user}")
+    if span.request_id and span.request_id != ((above and above.request_id) or story.request_id):
+        # The heading has the ids in full.
+        short = span.request_id if len(span.request_id) < 24 else f"…{span.request_id[-8:]}"
+        notes.append(f"request {short}")
+    if names_services and wording.service(span) and span.service != (above and above.service):
+        notes.append(f"in {span.service}")
+    return [wording.printable(note) for note in notes]
 
 
 def _kind(node: Node, has_tokens: bool) -> str:
@@ -123,7 +171,9 @@ def _kind(node: Node, has_tokens: bool) -> str:
         return kind
     if node.outcome:
         return "run"
-    return "node" if names.NODE in node.span.attributes else "model" if has_tokens else "other"
+    if names.NODE in node.span.attributes:
+        return "node"
+    return "model" if has_tokens else "other"
 
 
 def _waits(nodes: list[Node]) -> dict[Node, list[Row]]:

@@ -6,13 +6,24 @@ the local store, a path. Each raises `BackendError` if the back end cannot be re
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Unpack, get_args
+from contextlib import closing
+from typing import Unpack
 
 from bagtag.analysis.feedback import Feedback
 from bagtag.analysis.summary import Summary
+from bagtag.query.backends.sqlite import LocalReader
 from bagtag.query.conversation import Message
-from bagtag.query.filters import Conditions, Id, When, required, to_filters
+from bagtag.query.filters import (
+    Conditions,
+    Id,
+    When,
+    optional,
+    required,
+    search_filters,
+    to_filters,
+    usage_key,
+)
+from bagtag.query.forgetting import Erasure, Subject
 from bagtag.query.matching import find
 from bagtag.query.model import (
     AmbiguousError,
@@ -23,10 +34,10 @@ from bagtag.query.model import (
     Span,
     SpanRef,
     UnsupportedError,
-    UsageKey,
 )
 from bagtag.query.reader import opened
 from bagtag.query.sessions import Session, gather_session
+from bagtag.query.since import parse_since
 from bagtag.query.story import Story, gather, identify_and_gather
 from bagtag.query.totals import Usage, add_up
 
@@ -45,6 +56,7 @@ __all__ = [
     "Summary",
     "UnsupportedError",
     "Usage",
+    "forget",
     "lookup",
     "search",
     "session",
@@ -137,8 +149,6 @@ def search(
     Example:
         bagtag.query.search(tenant="acme", feedback={"helpful": False}, since="3 days")
     """
-    if limit < 1:
-        raise ValueError(f"The limit is {limit}; it must be at least 1")
     conditions = Conditions(
         user_id=user_id,
         session_id=session_id,
@@ -153,8 +163,7 @@ def search(
         since=since,
         until=until,
     )
-    filters = to_filters(conditions)
-    filters = replace(filters, notable=filters == Filters(), limit=limit)
+    filters = search_filters(conditions, limit)
     with opened(source, url) as reader:
         results = Results(find(reader, filters))
         results.where = reader.where
@@ -178,10 +187,42 @@ def usage(
         for row in bagtag.query.usage("tenant", since="30 days"):
             print(row.key, row.cost)
     """
-    keys: dict[str, UsageKey] = {key: key for key in get_args(UsageKey)}
-    key = keys.get(by.strip().lower().removesuffix("s").removesuffix("_id"))
-    if key is None:
-        raise ValueError(f"Usage cannot be added up by {by!r}; use one of: {', '.join(keys)}")
-    filters = to_filters(conditions)
+    key, filters = usage_key(by), to_filters(conditions)
     with opened(source, url) as reader:
         return add_up(reader, key, filters)
+
+
+def forget(
+    *,
+    user_id: Id | None = None,
+    tenant: Id | None = None,
+    before: When | None = None,
+    dry_run: bool = False,
+    url: str | None = None,
+) -> int:
+    """Erase requests from the local store and from its file's bytes, and return how many.
+
+    Their feedback and the resumes of their pauses go too. Copies that were sent elsewhere, such as to
+    Langfuse or a collector, are not reached.
+
+    Args:
+        user_id: Erase this person's requests.
+        tenant: Erase this tenant's.
+        before: Erase those that were last active before this time. A request must meet all that are given.
+        dry_run: Only count them.
+
+    Example:
+        bagtag.query.forget(user_id="u-123")
+    """
+    if user_id is None and tenant is None and before is None:
+        raise ValueError("Say what to forget: a user, a tenant, or a time to forget everything before")
+    subject = Subject(
+        optional("user id", user_id),
+        optional("tenant", tenant),
+        None if before is None else parse_since(before),
+    )
+    with closing(LocalReader((url or "").strip() or None)) as reader:
+        erasure = Erasure(reader, subject)
+        if not dry_run:
+            erasure.carry_out()
+        return erasure.requests

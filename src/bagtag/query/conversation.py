@@ -113,8 +113,8 @@ def _pause_question(asked: Any) -> str:
     return _readable(asked)
 
 
-def step_messages(span: Span) -> list[Message]:
-    """All the content that one span holds."""
+def step_input(span: Span) -> list[Message]:
+    """All that went into one span."""
     attributes = span.attributes
     before: list[tuple[str, str]] = []
     if instructions := attributes.get(names.SYSTEM_INSTRUCTIONS):
@@ -126,7 +126,12 @@ def step_messages(span: Span) -> list[Message]:
         before.append(("query", query))
     if answer := _decision(span):
         before.append(("resumed", answer))
+    return [_message(role, text, span, span.start) for role, text in before]
 
+
+def step_output(span: Span) -> list[Message]:
+    """All that came out of one span."""
+    attributes = span.attributes
     after = _read(span, names.OUTPUT_MESSAGES, "assistant")
     if names.TOOL_RESULT in attributes:
         after.append(("result", _readable(_parsed(attributes[names.TOOL_RESULT]))))
@@ -134,10 +139,7 @@ def step_messages(span: Span) -> list[Message]:
         after.append(("document", _document(document)))
     if question := attributes.get(names.PAUSE_QUESTION):
         after.append(("paused", _pause_question(_parsed(question))))
-    return [
-        *(_message(role, text, span, span.start) for role, text in before),
-        *(_message(role, text, span, span.end) for role, text in after),
-    ]
+    return [_message(role, text, span, span.end) for role, text in after]
 
 
 def _message(role: str, text: str, span: Span, time: datetime) -> Message:

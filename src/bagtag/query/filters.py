@@ -1,15 +1,16 @@
 """Turns conditions as people give them into `Filters`."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from datetime import date, datetime, timedelta
 from enum import Enum
-from typing import TypedDict
+from typing import TypedDict, get_args
 from uuid import UUID
 
 from bagtag.analysis.feedback import spelled
 from bagtag.analysis.outcomes import OUTCOMES
 from bagtag.analysis.spans import as_text
-from bagtag.query.model import Filters
+from bagtag.query.model import Filters, UsageKey
 from bagtag.query.since import parse_since, parse_until
 
 Id = str | int | UUID
@@ -77,6 +78,22 @@ def to_filters(conditions: Conditions) -> Filters:
         since=start,
         until=end,
     )
+
+
+def search_filters(conditions: Conditions, limit: int) -> Filters:
+    """As `to_filters`, but with no condition at all, probes are left out."""
+    if limit < 1:
+        raise ValueError(f"The limit is {limit}; it must be at least 1")
+    filters = to_filters(conditions)
+    return replace(filters, notable=filters == Filters(), limit=limit)
+
+
+def usage_key(typed: str) -> UsageKey:
+    keys: dict[str, UsageKey] = {key: key for key in get_args(UsageKey)}
+    key = keys.get(typed.strip().lower().removesuffix("s").removesuffix("_id"))
+    if key is None:
+        raise ValueError(f"Usage cannot be added up by {typed!r}; use one of: {', '.join(keys)}")
+    return key
 
 
 def required(what: str, value: object) -> str:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from bagtag import names
 from bagtag.analysis.feedback import spelled
-from bagtag.analysis.spans import Span
-from bagtag.analysis.spans import as_text as as_text
+from bagtag.analysis.spans import Span, as_text
 from bagtag.analysis.summary import Summary, is_notable, summarize
 from bagtag.analysis.tree import build_tree, walk
 from bagtag.analysis.uses import split_uses

@@ -1,8 +1,8 @@
 // Recorded text reaches the page only through textContent, so it can never become markup.
 const root = document.documentElement;
-const tree = document.getElementById("rows");
+const cards = document.querySelector(".cards");
 const panel = document.getElementById("details");
-const rows = [...tree.querySelectorAll(".row")];
+const rows = [...cards.querySelectorAll(".row")];
 const details = JSON.parse(document.getElementById("data").textContent);
 
 const system = matchMedia("(prefers-color-scheme: dark)");
@@ -16,27 +16,44 @@ function add(parent, tag, text = "") {
   return element;
 }
 
+function addFacts(parent, pairs) {
+  const list = add(parent, "dl");
+  for (const [name, value] of pairs) {
+    const pair = add(list, "div");
+    add(pair, "dt", name);
+    add(pair, "dd", value);
+  }
+}
+
+function addMessages(parent, pairs) {
+  const conversation = add(parent, "div");
+  conversation.className = "conversation";
+  for (const [role, text] of pairs) {
+    const message = add(conversation, "div");
+    message.className = "message";
+    message.dataset.role = role;
+    add(message, "small", role);
+    add(message, "p", text).dir = "auto";
+  }
+}
+
 function closeDetails() {
-  tree.querySelector("[aria-selected]")?.removeAttribute("aria-selected");
+  cards.querySelector("[aria-selected]")?.removeAttribute("aria-selected");
   panel.hidden = true;
 }
 
 function select(row) {
   closeDetails();
-  tree.querySelector('[tabindex="0"]').tabIndex = -1;
+  row.parentNode.querySelector('[tabindex="0"]').tabIndex = -1;
   row.tabIndex = 0;
   row.setAttribute("aria-selected", "true");
   row.focus();
   panel.replaceChildren();
   add(panel, "button", "Close").onclick = closeDetails;
-  details[rows.indexOf(row)].forEach(([title, pairs], position) => {
-    add(panel, position ? "h3" : "h2", title);
-    const list = add(panel, "dl");
-    for (const [name, value] of pairs) {
-      const pair = add(list, "div");
-      add(pair, "dt", name);
-      add(pair, "dd", value);
-    }
+  details[rows.indexOf(row)].forEach(([title, look, pairs], position) => {
+    const section = look === "folded" ? add(panel, "details") : panel;
+    add(section, look === "folded" ? "summary" : position ? "h3" : "h2", title);
+    (look === "messages" ? addMessages : addFacts)(section, pairs);
   });
   panel.hidden = false;
 }
@@ -45,25 +62,26 @@ function expand(row, open) {
   if (!row.hasAttribute("aria-expanded")) return;
   row.setAttribute("aria-expanded", open);
   let closedAt = Infinity;
-  for (const each of rows) {
+  for (const each of row.parentNode.querySelectorAll(".row")) {
     const level = Number(each.getAttribute("aria-level"));
     each.hidden = level > closedAt;
     if (!each.hidden) closedAt = each.getAttribute("aria-expanded") === "false" ? level : Infinity;
   }
 }
 
-tree.onclick = ({ target }) => {
+cards.onclick = ({ target }) => {
   const row = target.closest(".row");
   if (!row) return;
   if (target.matches("[aria-expanded] .twist")) expand(row, row.getAttribute("aria-expanded") === "false");
   else select(row);
 };
 
-tree.onkeydown = (event) => {
+cards.onkeydown = (event) => {
   const { key, target: row } = event;
+  if (!row.matches(".row")) return;
   const step = { ArrowDown: 1, ArrowUp: -1, Enter: 0 }[key];
   if (step !== undefined) {
-    const shown = rows.filter((each) => !each.hidden);
+    const shown = rows.filter((each) => each.parentNode === row.parentNode && !each.hidden);
     select(shown[shown.indexOf(row) + step] ?? row);
   } else if (key === "ArrowLeft" || key === "ArrowRight") expand(row, key === "ArrowRight");
   else if (key === "Escape") closeDetails();

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -77,16 +78,33 @@ class LocalReader:
             return self._ids(f"{conditions} ORDER BY +latest DESC", *values)
         return self._ids(f"{conditions} ORDER BY latest DESC", *values, index="bundles_by_time")
 
-    def written_since(self, position: int, filters: Filters) -> tuple[list[str], int]:
-        """The requests that may match and have grown since an earlier call, and the new position."""
-        # Format 1 numbers no exports, but its chunks are in the order in which they came.
+    def last_write(self) -> int:
+        """A position for `written_since`. Format 1 numbers no exports, but its chunks are in order."""
         counter = "max(written) FROM bundles" if self._format > 1 else "max(rowid) FROM chunks"
-        now = next(self.column(f"SELECT {counter}"), None) or 0
-        added = "written > ?" if self._format > 1 else "id IN (SELECT bundle FROM chunks WHERE rowid > ?)"
+        # Positions of the two formats cannot be compared, so those of format 1 are negative.
+        position = max(self.column(f"SELECT coalesce((SELECT {counter}), 0)"), default=0)
+        return int(position if self._format > 1 else -position)
+
+    def written_since(self, position: int, filters: Filters) -> Iterator[str]:
+        """The requests that may match, and have had spans added since `last_write` gave `position`."""
         conditions, values = self._narrowed(filters)
-        if now < position:  # The store was cleared, or its latest requests were erased.
-            position = max(now - 1, 0)
-        return list(self._ids(f"{added} AND {conditions}", position, *values)), now
+        if self._format <= 1:
+            added = "id IN (SELECT bundle FROM chunks WHERE rowid > ?)"
+            return self._ids(f"{added} AND {conditions}", abs(position), *values)
+        if position > self.last_write():
+            # The store was cleared, or its latest requests were erased.
+            position = self.last_write() - 1
+        return self._ids(f"written > ? AND {conditions}", max(position, 0), *values, index="bundles_by_write")
+
+    def keys_that_may_have(self, any_of: list[tuple[str, str]], before: datetime | None) -> list[str]:
+        """The keys of all bundles that may have one of these attributes, if any is given, and be this old."""
+        values: list[str | int] = [labels.label(name, value) for name, value in any_of]
+        tests = [*["instr(labels, ?)"] * len(values), self._stale, f"key GLOB '{schema.TRACE}*'"]
+        conditions = [f"({' OR '.join(tests)})" if any_of else "true"]
+        if before is not None and self._format > 1:
+            conditions.append("(earliest < ? OR latest < 0)")
+            values.append(sqlite_usage.nanoseconds(before))
+        return list(self.column(f"SELECT key FROM bundles WHERE {' AND '.join(conditions)}", *values))
 
     def usage(self, by: UsageKey, filters: Filters) -> Iterator[Totals]:
         stale = self._stale_bundles()
