@@ -7,6 +7,7 @@ import zipfile
 
 import pytest
 
+from tests.support.manual import optional_imports
 from tests.support.processes import ROOT, run
 from tests.support.programs import require
 
@@ -83,7 +84,8 @@ def test_the_demo_extra_runs_the_demo(source, request):
 
 
 def test_a_users_type_checker_accepts_the_examples(from_wheel):
-    done = from_wheel.run("mypy", "--strict", *(ROOT / "examples").glob("*.py"))
+    examples = [path for path in (ROOT / "examples").glob("*.py") if not optional_imports(path.read_text())]
+    done = from_wheel.run("mypy", "--strict", *examples)
     assert done.stdout.startswith("Success")
 
 

@@ -18,7 +18,11 @@ def _is_installed(module):
     return all(map(find_spec, [module.partition(".")[0], module]))
 
 
+def optional_imports(program):
+    return [module for module in OPTIONAL.split() if re.search(rf"^(from|import) {module}\b", program, re.M)]
+
+
 def skip_without_imports(program):
-    for module in OPTIONAL.split():
-        if re.search(rf"^(from|import) {module}\b", program, re.M) and not _is_installed(module):
+    for module in optional_imports(program):
+        if not _is_installed(module):
             pytest.skip(f"{module} is not installed")
