@@ -12,6 +12,7 @@ from opentelemetry import baggage, trace
 
 import bagtag
 from bagtag.context import scope
+from tests.support.frameworks import Carrier, LangGraph, PydanticAI
 
 pytestmark = pytest.mark.usefixtures("bagtag_spans")
 
@@ -248,3 +249,41 @@ async def test_abandoned_generators_leave_nothing_behind():
         await asyncio.sleep(0)
     gc.collect()
     assert sum(context() is not None for context in contexts) < 5
+
+
+async def test_a_block_opened_from_the_body_still_wins_after_its_tasks_have_started_others():
+    async def spawn():
+        return await asyncio.create_task(auser())
+
+    async def for_ben():
+        with bagtag.request(user_id="ben"):
+            return await asyncio.create_task(spawn()), user()
+
+    async def generator():
+        with bagtag.request(user_id="ann"):
+            yield await for_ben(), user()
+
+    assert [chunk async for chunk in generator()] == [(("ben", "ben"), "ann")]
+
+
+@pytest.mark.parametrize("way", ["arun", "astream"])
+@pytest.mark.parametrize("framework", [PydanticAI, LangGraph])
+async def test_an_agent_runs_in_the_generators_request(framework, way, bagtag_spans):
+    agent = framework(lambda carrier: carrier.request_context.user_id)
+
+    async def answer(name):
+        with bagtag.request(request_id=name, user_id=name):
+            yield
+            if way == "arun":
+                yield await agent.arun(Carrier())
+            else:
+                async for chunk in agent.astream(Carrier()):
+                    yield chunk
+
+    async def read(name):
+        assert {user() async for _ in answer(name)} == {None}
+
+    await asyncio.gather(read("ann"), read("ben"))
+    found = {(span.attributes["bagtag.request_id"], span.attributes["user.id"]) for span in bagtag_spans}
+    assert found == {("ann", "ann"), ("ben", "ben")}
+    assert len(bagtag_spans.runs) == len({span.context.trace_id for span in bagtag_spans}) == 2

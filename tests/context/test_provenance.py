@@ -1,5 +1,6 @@
 """Labels and claims stay what they are, through merges, copies, JSON and pauses."""
 
+import base64
 import copy
 import json
 import pickle
@@ -164,3 +165,19 @@ def test_a_message_takes_nothing_from_its_surroundings(headers):
                     assert nested.session_id == "s"
         with bagtag.request(RequestContext.EMPTY) as merged:
             assert merged.user_id == "ann"
+
+
+PICKLED_BY_THE_FIRST_RELEASE = (
+    "gASVjwEAAAAAAACMFGJhZ3RhZy5jb250ZXh0Lm1vZGVslIwOUmVxdWVzdENvbnRleHSUk5QpgZR9lCiMCF9fZGljdF9flH2UKIwK"
+    "cmVxdWVzdF9pZJSMAXKUjAhhZ2VudF9pZJROjAl0aHJlYWRfaWSUTowJZnJhbWV3b3JrlE6MCmNyZWF0ZWRfYXSUTowHdXNlcl9p"
+    "ZJSMAWaUjApzZXNzaW9uX2lklE6MBHRhZ3OUKYwIbWV0YWRhdGGUjBViYWd0YWcuY29udGV4dC52YWx1ZXOUjAhNZXRhZGF0YZST"
+    "lH2UhZRSlIwJcGFyZW50X2lklE6MB2NhbGxfaWSUTnWMEl9fcHlkYW50aWNfZXh0cmFfX5ROjBdfX3B5ZGFudGljX2ZpZWxkc19z"
+    "ZXRfX5SPlChoEGgNaApoGGgHaAtoD2gRaAxoGWgJkIwUX19weWRhbnRpY19wcml2YXRlX1+UfZQojAtfcHJvdmVuYW5jZZRLIIwH"
+    "X2xvY2Fsc5RoAIwNUmVxdWVzdExvY2Fsc5STlClSlHV1Yi4="
+)
+
+
+def test_a_pickle_from_the_first_release_opens_with_its_origins():
+    context = pickle.loads(base64.b64decode(PICKLED_BY_THE_FIRST_RELEASE))
+    with bagtag.request(context):
+        assert (bagtag.current().user_id, outgoing(bagtag.current()).user_id) == ("f", None)

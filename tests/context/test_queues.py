@@ -252,3 +252,36 @@ def test_items_that_leave_unseen_are_not_remembered_for_ever():
             jobs.put(item)
             jobs.queue.clear()
     assert len(jobs._bagtag_log.put_by) < 2000
+
+
+@pytest.mark.parametrize("fields", [{"tags": "worker"}, {"request_id": "worker"}])
+async def test_a_block_of_the_workers_own_does_not_hold_on_to_the_first_user(fields):
+    jobs = asyncio.Queue()
+
+    @bagtag.request(**fields)
+    async def work():
+        await jobs.get()
+        return user()
+
+    with bagtag.request(user_id="ann"):
+        worker = asyncio.create_task(work())
+    with bagtag.request(user_id="ben"):
+        jobs.put_nowait(1)
+    assert await worker is None
+
+
+async def test_the_second_stage_of_a_pipeline_leaves_its_request_too():
+    first, second = asyncio.Queue(), asyncio.Queue()
+
+    async def pass_on():
+        await second.put(await first.get())
+
+    async def finish():
+        await second.get()
+        return user()
+
+    with bagtag.request(user_id="ann"):
+        stages = asyncio.gather(pass_on(), finish())
+    with bagtag.request(user_id="ben"):
+        first.put_nowait(1)
+    assert await stages == [None, None]

@@ -203,3 +203,26 @@ def test_a_late_detach_does_not_bring_back_an_old_request(bagtag_spans):
 
     assert contextvars.copy_context().run(later) == "ben"
     assert bagtag_spans[0].attributes["user.id"] == "ben"
+
+
+def test_a_new_request_under_a_context_that_stays_attached_inherits_only_while_the_first_is_open():
+    def opened():
+        with bagtag.request() as context:
+            return context.user_id
+
+    thread = contextvars.Context()
+    with bagtag.request(user_id="ann"):
+        thread.run(otel.attach, otel.get_current())
+        assert thread.run(opened) == "ann"
+    assert (thread.run(user), thread.run(opened)) == ("ann", None)
+
+
+@forks
+def test_a_pool_that_forks_in_a_generators_block_does_not_keep_it():
+    def generator():
+        with bagtag.request(user_id="ann"):
+            yield pool.submit(eval, WHO).result()
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        assert list(generator()) == [("ann", None)]
+        assert pool.submit(eval, WHO).result() == (None, None)

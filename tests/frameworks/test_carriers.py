@@ -265,6 +265,7 @@ def test_a_runs_dict_equals_the_callers_and_is_saved_as_it():
         assert carrier == mine and mine == carrier and not carrier != mine  # noqa: SIM202
         with carriers.suspended():
             assert json.dumps(carrier) == json.dumps(mine)
+        assert type(carrier)(a=1) == {"a": 1}
         copies = [pickle.loads(pickle.dumps(carrier)), copy.deepcopy(carrier)]
         return str([(type(each), each) for each in copies] == [(dict, mine)] * 2)
 

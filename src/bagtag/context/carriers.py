@@ -59,7 +59,7 @@ def prepare(carrier: Any, schema: Any = None) -> tuple[Any, RequestContext | Non
             return None, None
         value = parse_claim(value) if isinstance(value, dict) else None
     if type(carrier) in (dict, RunDict):
-        return RunDict(carrier), value or None
+        return RunDict.of(carrier), value or None
     if _install(type(carrier)):
         return carrier, value or None
     return None, value or None
@@ -220,10 +220,19 @@ class RunDict(dict[Any, Any]):
 
     __slots__ = ("shared",)
 
-    def __init__(self, shared: dict[Any, Any]) -> None:
-        self.shared: dict[Any, Any] = shared.shared if type(shared) is RunDict else shared
+    shared: dict[Any, Any]
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        """Code that rebuilds a dict as `type(old)(items)` gets a plain one."""
+        return dict(*args, **kwargs)
+
+    @staticmethod
+    def of(shared: dict[Any, Any]) -> "RunDict":
+        own: RunDict = dict.__new__(RunDict)
+        own.shared = shared.shared if type(shared) is RunDict else shared
         # C code, such as pydantic's, reads a dict's storage directly.
-        dict.update(self, shared)
+        dict.update(own, shared)
+        return own
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

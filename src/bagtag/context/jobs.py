@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from opentelemetry.context import Context
 
-from bagtag.context.model import proven_user, tenant_of
+from bagtag.context.model import EMPTY, proven_user, tenant_of
 from bagtag.context.scope import SCOPE, Scope, switch
 from bagtag.context.state import State
 
@@ -19,13 +19,13 @@ _SLACK = 1024
 class QueueLog:
     """Which request put each item in one queue, and which have tried to take one. It needs no lock."""
 
-    __slots__ = ("_limit", "_takers", "last_taker", "put_by")
+    __slots__ = ("_earlier_takers", "_limit", "last_taker", "put_by")
 
     def __init__(self) -> None:
         self.put_by: dict[int, list[State]] = {}
         """By the item's id. The same object may be in the queue several times."""
-        self._takers: WeakSet[State] = WeakSet()
         self.last_taker: State | None = None
+        self._earlier_takers: WeakSet[State] | None = None
         self._limit = _SLACK
 
     def note_put(self, item: object, request: State, queue: Any) -> None:
@@ -35,8 +35,13 @@ class QueueLog:
             self._forget_all_but(queue.qsize())
 
     def note_try(self, request: State) -> None:
+        # Most queues only ever serve one request, and a set would cost more than all the rest.
+        if self.last_taker is not None:
+            if self._earlier_takers is None:
+                self._earlier_takers = WeakSet()
+            self._earlier_takers.add(request)
+            self._earlier_takers.add(self.last_taker)
         self.last_taker = request
-        self._takers.add(request)
 
     def forget(self, item: object, position: int = 0) -> State | None:
         """`item` has left the queue, or never got in. Returns the request that put it there."""
@@ -53,8 +58,11 @@ class QueueLog:
         if putter.connection is not None and putter.connection is (taker.connection or taker):
             # One task of a WebSocket receives the messages, and hands them to another.
             move_to(putter, inbound=putter.inbound)
-        elif taker.has_ended and putter not in self._takers and not _is_own(putter, taker):
+        elif taker.has_ended and not self._has_tried(putter) and not _is_own(putter, taker):
             move_to(None, inbound=taker.inbound)
+
+    def _has_tried(self, request: State) -> bool:
+        return request is self.last_taker or request in (self._earlier_takers or ())
 
     def _forget_all_but(self, waiting: int) -> None:
         """Items can leave unseen, as when the application empties the queue's own deque."""
@@ -85,6 +93,8 @@ def move_to(state: State | None, *, inbound: bool) -> None:
     """Go on in `state`, or in no request. Work that a caller began stays a caller's if `inbound` is set."""
     otel = Context() if state is None else state.into(Context())
     scope = Moved(state, otel, borrowed=True, inbound=inbound)
+    # What it puts in a queue from now on is somebody else's job, so it counts as a request of its own.
+    scope.request = scope.request or State(EMPTY)
     outer = SCOPE.get()
     scope.outer = outer.outer if type(outer) is Moved else outer
     switch(scope, otel)

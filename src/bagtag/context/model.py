@@ -31,6 +31,7 @@ from bagtag.context.origins import (
     MadeBy,
     Origin,
     Origins,
+    from_first_release,
     from_marks,
     to_claim_marks,
 )
@@ -218,6 +219,13 @@ class RequestContext(BaseModel):
             private["_locals"] = RequestLocals()
             locals_of(copy).remote_parent = locals_of(self).remote_parent
         return copy
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        super().__setstate__(state)
+        private = _private(self)
+        if "_provenance" in private:
+            private["_origins"] = from_first_release(private.pop("_provenance"))
+            private["_made_by"] = MadeBy.APPLICATION
 
     def __bool__(self) -> bool:
         return any(self.__dict__.values())

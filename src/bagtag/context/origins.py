@@ -77,3 +77,8 @@ def from_marks(marks: object) -> Origins:
         if isinstance(mark, str) and mark.startswith(_LABEL_MARK):
             origins[mark.removeprefix(_LABEL_MARK)] = Origin.LABEL
     return origins
+
+
+def from_first_release(bits: int) -> Origins:
+    """The origins in a context that the first release pickled, which has one bit for each mark."""
+    return from_marks([mark for position, mark in enumerate(_MARKS) if bits >> position & 1])

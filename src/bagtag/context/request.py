@@ -5,9 +5,10 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Generic, TypeVar, cast
 
-from opentelemetry import trace
+from opentelemetry import baggage, trace
 from opentelemetry.context import Context
 
+from bagtag import names
 from bagtag.compat.functions import wraps_preserving_kind
 from bagtag.compat.otel_context import OTEL, SPAN_KEY
 from bagtag.context.blocks import enter_block
@@ -23,9 +24,10 @@ from bagtag.context.model import (
     origins_of,
 )
 from bagtag.context.origins import MadeBy
-from bagtag.context.scope import Scope, Snapshot, active_state, author_of, is_inbound, resolve_parent
+from bagtag.context.scope import Scope, Snapshot, active, active_state, author_of, is_inbound
 from bagtag.context.state import State
 from bagtag.context.streams import bind_to
+from bagtag.context.values import usable_id
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -41,6 +43,25 @@ def received(
     request_locals = RequestLocals()
     request_locals.remote_parent = remote_parent
     return construct_unvalidated(context.__dict__, origins_of(context), request_locals, MadeBy.MESSAGE)
+
+
+def resolve_parent(*, new_request: bool) -> tuple[State | None, Context, str | None]:
+    """What a scope that starts here builds on: a state, an OpenTelemetry context, and an id from baggage.
+
+    A task outlives the scope that started it. It goes on working for that request, but a
+    `new_request` in it is another job, and takes nothing from the first.
+    """
+    scope, base = active(), OTEL.get()
+    if scope is not None and scope.state is not None:
+        if not (new_request and scope.ended):
+            return scope.state, base, None
+        span = trace.get_current_span(base)
+        if not span.is_recording() and not span.get_span_context().is_remote:
+            base = Context()
+    author = author_of(base)
+    if not base or (author is not None and author.state is not None):
+        return None, base, None
+    return None, base, usable_id(baggage.get_baggage(names.REQUEST_ID, base))
 
 
 def surroundings_of(
@@ -191,8 +212,8 @@ def request(context: RequestContext | None = None, **fields: Any) -> Request:
     return Request(given, dated="created_at" in fields)
 
 
-def _laid_over(context: RequestContext, extra: RequestContext, names: dict[str, Any]) -> RequestContext:
-    update = {name: getattr(extra, name) for name in names if getattr(extra, name)}
+def _laid_over(context: RequestContext, extra: RequestContext, fields: dict[str, Any]) -> RequestContext:
+    update = {name: getattr(extra, name) for name in fields if getattr(extra, name)}
     if extra.tags:
         update["tags"] = context.tags + extra.tags
     if extra.metadata:

@@ -10,17 +10,15 @@ from contextvars import ContextVar, Token
 from enum import Enum
 from types import FrameType, TracebackType
 
-from opentelemetry import baggage, trace
+from opentelemetry import trace
 from opentelemetry.context import Context, create_key
 
-from bagtag import names
 from bagtag.compat import cpython
 from bagtag.compat.otel_context import OTEL as OTEL
 from bagtag.compat.otel_context import SPAN_KEY as SPAN_KEY
 from bagtag.compat.otel_context import SwitchingContext, fixed, overwrite, put
 from bagtag.context.model import EMPTY, RequestContext
 from bagtag.context.state import State
-from bagtag.context.values import usable_id
 
 SCOPE: ContextVar[Scope | None] = ContextVar("bagtag.scope", default=None)
 _AUTHOR_KEY = create_key("bagtag.scope")
@@ -38,7 +36,7 @@ Tokens = tuple["Token[Scope | None]", "Token[Context]"]
 def switch(scope: Scope | None, otel: Context) -> Tokens:
     """Make `scope` and `otel` current, until `restore` or the next `switch`."""
     if generator_scopes and scope is not None:
-        scope.within = generator_scopes.get(cpython.innermost(generator_scopes, STREAMS_MODULE))
+        scope.within = _running_generator() or scope.within
     return SCOPE.set(scope), OTEL.set(otel)
 
 
@@ -93,6 +91,8 @@ class Scope:
         streaming_framework: str | None = None,
     ) -> None:
         self.state = state
+        self.request = None if state is None else state.request
+        """Who its work is for, as far as queues are concerned."""
         self.otel = otel
         self.inbound = inbound
         self.streaming_framework = streaming_framework
@@ -165,6 +165,7 @@ class Scope:
             if self.state is not None:
                 self.state.release()
         self.state = state
+        self.request = state.request
 
     def _is_current_or_around(self) -> bool:
         scope = SCOPE.get()
@@ -189,7 +190,7 @@ class GeneratorScope(Scope):
         self._reader = id(cpython.innermost((), STREAMS_MODULE))
 
     def __enter__(self) -> None:
-        running = generator_scopes.get(cpython.innermost(generator_scopes, STREAMS_MODULE))
+        running = _running_generator()
         outer = _unrevoked(SCOPE.get())
         while type(outer) is GeneratorScope and outer is not running:
             outer = _unrevoked(outer.outer)
@@ -242,6 +243,8 @@ class Visit:
         self._otel = otel
 
     def __enter__(self) -> None:
+        if self._scope is None and generator_scopes:
+            self._scope = detached()  # In a generator's block, only a scope outranks the generator's.
         self._tokens = switch(self._scope, self._otel)
 
     def __exit__(
@@ -261,6 +264,10 @@ def active() -> Scope | None:
     while scope is not None and scope.life is _REVOKED:
         scope = scope.outer
     return scope
+
+
+def _running_generator() -> GeneratorScope | None:
+    return generator_scopes.get(cpython.innermost(generator_scopes, STREAMS_MODULE))
 
 
 def _unrevoked(scope: Scope | None) -> Scope | None:
@@ -355,25 +362,6 @@ def state_for(parent_context: Context | None) -> State | None:
     """The request of a span that is started with `parent_context`."""
     author = None if parent_context is None else saved_in(parent_context)
     return active_state() if author is None else author.state
-
-
-def resolve_parent(*, new_request: bool) -> tuple[State | None, Context, str | None]:
-    """What a scope that starts here builds on: a state, an OpenTelemetry context, and an id from baggage.
-
-    A task outlives the scope that started it. It goes on working for that request, but a
-    `new_request` in it is another job, and takes nothing from the first.
-    """
-    scope, base = active(), OTEL.get()
-    if scope is not None and scope.state is not None:
-        if not (new_request and scope.ended):
-            return scope.state, base, None
-        span = trace.get_current_span(base)
-        if not span.is_recording() and not span.get_span_context().is_remote:
-            base = Context()
-    author = author_of(base)
-    if not base or (author is not None and author.state is not None):
-        return None, base, None
-    return None, base, usable_id(baggage.get_baggage(names.REQUEST_ID, base))
 
 
 class Snapshot:

@@ -63,6 +63,7 @@ class State:
     """Is called when the last of `open_scopes` has ended."""
 
     _request: State | None = None
+    _user_from: State | None = None
 
     def __init__(self, context: RequestContext, outer: State | None = None, *, inbound: bool = False) -> None:
         self.context = context
@@ -79,20 +80,26 @@ class State:
         self.root = outer.root or outer
         self.run = outer.run
         self.carriers = outer.carriers
+        user = proven_user(context)
+        same_user = user == proven_user(outer.context)
+        if same_user and user is not None:
+            self._user_from = outer._user_from or outer
         if context.request_id == outer.context.request_id:
             self.latest = outer.latest
-            if proven_user(context) == proven_user(outer.context):
+            if same_user and tenant_of(context) == tenant_of(outer.context):
                 self._request = outer.request
 
     @property
     def request(self) -> State:
-        """The outermost state that has this one's request id and user."""
+        """The outermost state that has this one's request id, user and tenant."""
         return self._request or self
 
     @property
     def has_ended(self) -> bool:
-        """Whether this state and its request are both over, so that any work in it has outlived them."""
-        return not self.open_scopes and not self.request.open_scopes
+        """Whether work in this state has outlived its request, or the one that its user came from."""
+        if self.run is not None and self.run.open:
+            return False
+        return not self.request.open_scopes or not (self._user_from or self.request).open_scopes
 
     def release(self) -> None:
         """One of `open_scopes` has ended."""

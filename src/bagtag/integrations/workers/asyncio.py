@@ -13,7 +13,7 @@ from bagtag.compat.functions import wraps_preserving_kind
 from bagtag.compat.otel_context import OTEL
 from bagtag.compat.patching import Patches
 from bagtag.context.jobs import Moved, move_to
-from bagtag.context.scope import SCOPE, Visit, active_state, as_it_applies, generator_scopes, switch
+from bagtag.context.scope import SCOPE, Visit, active, active_state, as_it_applies, generator_scopes, switch
 from bagtag.context.state import State
 from bagtag.integrations.workers.queues import note_try, noting_gets, noting_puts
 
@@ -38,8 +38,8 @@ def _noting_waits(original: Method) -> Method:
     """A `get` that times out never gets as far as `get_nowait`, but it is a try all the same."""
 
     def get(self: asyncio.Queue[Any]) -> Any:
-        if self.empty() and (state := active_state()) is not None:
-            note_try(self, state)
+        if self.empty() and (scope := active()) is not None and scope.request is not None:
+            note_try(self, scope.request)
         return original(self)
 
     return wraps_preserving_kind(get, original)  # type: ignore[no-any-return]

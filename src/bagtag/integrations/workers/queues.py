@@ -25,16 +25,16 @@ def install(patches: Patches) -> None:
 
 def new_log(jobs: object) -> QueueLog | Literal[False]:
     """A LIFO queue gets none: it is how pools keep their connections."""
-    is_stack = any(base.__name__ == "LifoQueue" for base in type(jobs).__mro__)
+    is_stack = "LifoQueue" in [base.__name__ for base in type(jobs).__mro__]
     return vars(jobs).setdefault(LOG, not is_stack and QueueLog())  # type: ignore[no-any-return]
 
 
-def note_try(jobs: object, state: State) -> None:
+def note_try(jobs: object, request: State) -> None:
     log = getattr(jobs, LOG, None)
     if log is None:
         log = new_log(jobs)
-    if log and log.last_taker is not state.request:
-        log.note_try(state.request)
+    if log and log.last_taker is not request:
+        log.note_try(request)
 
 
 def noting_puts(original: Method) -> Method:
@@ -42,14 +42,15 @@ def noting_puts(original: Method) -> Method:
     def put(self: Any, item: object, *args: Any, **kwargs: Any) -> Any:
         scope = active()
         log = None
-        if scope is not None and scope.state is not None:
+        if scope is not None and scope.request is not None:
             log = getattr(self, LOG, None)
             if log is None:
                 log = new_log(self)
             if log:
                 # Another thread may take the item before `original` has returned.
-                log.note_put(item, scope.state.request, self)
+                log.note_put(item, scope.request, self)
         try:
+            # Passing empty `*args` and `**kwargs` on would cost as much as everything else here.
             return original(self, item, *args, **kwargs) if args or kwargs else original(self, item)
         except BaseException:
             if log:
@@ -63,15 +64,16 @@ def noting_gets(original: Method) -> Method:
     @wraps(original)
     def get(self: Any, *args: Any, **kwargs: Any) -> Any:
         scope = active()
-        state = None if scope is None else scope.state
-        if state is not None:
-            note_try(self, state)
-        item = original(self, *args, **kwargs) if args or kwargs else original(self)
+        request = None if scope is None else scope.request
         log = getattr(self, LOG, None)
+        if request is not None and (not log or log.last_taker is not request):
+            note_try(self, request)
+        item = original(self, *args, **kwargs) if args or kwargs else original(self)
+        log = log or getattr(self, LOG, None)
         if log and log.put_by:
             putter = log.forget(item)
-            if state is not None and putter is not None and putter is not state:
-                log.note_taken(putter, state)
+            if putter is not None and putter is not request and scope is not None and scope.state is not None:
+                log.note_taken(putter, scope.state)
         return item
 
     return get

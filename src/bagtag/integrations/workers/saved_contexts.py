@@ -6,9 +6,8 @@ from functools import wraps
 
 from opentelemetry.context import Context
 
-from bagtag.compat.otel_context import OTEL
 from bagtag.compat.patching import Patches
-from bagtag.context.scope import SCOPE, Scope, saved_in, switch
+from bagtag.context.scope import SCOPE, Scope, restore, saved_in, switch
 
 _RUNTIME = "opentelemetry.context.contextvars_context:ContextVarsRuntimeContext"
 
@@ -19,7 +18,23 @@ Detach = Callable[[object, Token[Context]], None]
 class _Attached(Scope):
     """Lasts from an `attach()` until the `detach()` of its token."""
 
-    token: Token[Context]
+    def __init__(self, author: Scope, context: Context, token: Token[Context]) -> None:
+        super().__init__(author.state, Context(), borrowed=True)
+        self.token = token
+        self._author = author
+        self.outer = SCOPE.get()
+        self._switched = switch(self, context)
+
+    @property
+    def ended(self) -> bool:
+        """Instrumentors attach a context for a thread's whole life, so this ends as a task's scope does."""
+        return super().ended or self._author.ended
+
+    def detach(self) -> None:
+        if SCOPE.get() is self and restore(self._switched):
+            self.close()
+        else:
+            self.revoke()
 
 
 def install(patches: Patches) -> None:
@@ -34,12 +49,7 @@ def _entering_the_request(original: Attach) -> Attach:
         author = saved_in(context) if isinstance(context, dict) else None
         token = original(self, context)
         if author is not None:
-            scope = _Attached(author.state, Context(), borrowed=True)
-            scope.token = token
-            scope.outer = SCOPE.get()
-            if author.ended:
-                scope.end()
-            switch(scope, context)
+            _Attached(author, context, token)
         return token
 
     return attach
@@ -49,11 +59,11 @@ def _leaving_the_request(original: Detach) -> Detach:
     @wraps(original)
     def detach(self: object, token: Token[Context]) -> None:
         scope = SCOPE.get()
-        while type(scope) is _Attached and scope.token is not token:
+        while scope is not None:
+            if type(scope) is _Attached and scope.token is token:
+                scope.detach()
+                break
             scope = scope.outer
-        if type(scope) is _Attached:
-            switch(scope.outer, OTEL.get())
-            scope.close()
         original(self, token)
 
     return detach
