@@ -9,6 +9,7 @@ from contextvars import copy_context
 
 import pytest
 from opentelemetry import baggage, trace
+from opentelemetry import context as otel
 
 import bagtag
 from bagtag.context import scope
@@ -109,6 +110,24 @@ def test_the_reader_has_none_of_its_baggage_or_its_remote_parent():
     assert next(made) == ("r", trace_id)
     assert (dict(baggage.get_all()), bagtag.trace_id(), bagtag.inject()) == ({}, None, {})
     made.close()
+
+
+def test_a_context_that_is_saved_stays_the_bodys_or_the_readers():
+    def generator():
+        with bagtag.request(user_id="ann"):
+            yield otel.get_current()
+
+    def user_under(saved):
+        token = otel.attach(saved)
+        found = user()
+        otel.detach(token)
+        return found
+
+    with bagtag.request(user_id="ben"):
+        made = generator()
+        saved = [next(made), otel.get_current()]
+        made.close()
+    assert list(map(user_under, saved)) == ["ann", "ben"]
 
 
 async def test_tasks_and_jobs_go_with_whoever_started_them():

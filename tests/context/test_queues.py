@@ -29,6 +29,10 @@ async def with_wait_for(jobs):
     return await asyncio.wait_for(jobs.get(), 60)
 
 
+async def with_wait_for_around_a_function(jobs):
+    return await asyncio.wait_for(with_wait_for(jobs), 60)
+
+
 async def with_wait(jobs):
     (done,), _ = await asyncio.wait([asyncio.ensure_future(jobs.get())])
     return done.result()
@@ -46,7 +50,9 @@ async def inside_a_span(jobs):
 
 
 @pytest.mark.parametrize("kind", [asyncio.Queue, asyncio.PriorityQueue])
-@pytest.mark.parametrize("take", [directly, with_wait_for, with_wait, by_polling, inside_a_span])
+@pytest.mark.parametrize(
+    "take", [directly, with_wait_for, with_wait_for_around_a_function, with_wait, by_polling, inside_a_span]
+)
 async def test_a_worker_does_its_own_job_as_its_user_and_no_later_one(kind, take):
     jobs, seen = kind(), asyncio.Queue()
 

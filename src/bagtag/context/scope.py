@@ -14,9 +14,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context, create_key
 
 from bagtag.compat import cpython
-from bagtag.compat.otel_context import OTEL as OTEL
-from bagtag.compat.otel_context import SPAN_KEY as SPAN_KEY
-from bagtag.compat.otel_context import SwitchingContext, fixed, overwrite, put
+from bagtag.compat.otel_context import OTEL, SwitchingContext, fixed, overwrite, put
 from bagtag.context.model import EMPTY, RequestContext
 from bagtag.context.state import State
 

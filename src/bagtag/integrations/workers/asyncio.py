@@ -8,7 +8,7 @@ from functools import partial, wraps
 from types import CodeType
 from typing import Any
 
-from bagtag.compat.cpython import context_of_runner, context_of_task
+from bagtag.compat.cpython import context_of_runner, context_of_task, is_called_by_wait_for
 from bagtag.compat.functions import wraps_preserving_kind
 from bagtag.compat.otel_context import OTEL
 from bagtag.compat.patching import Patches
@@ -54,7 +54,8 @@ def _following_new_tasks(queue_get: CodeType, original: Method) -> Method:
         else:
             task = original(self, coro, **options)
         # `wait` and `wait_for` run `get()` in a task of its own, though the job is the caller's.
-        if getattr(coro, "cr_code", None) is queue_get and (state := active_state()) is not None:
+        for_the_caller = getattr(coro, "cr_code", None) is queue_get or is_called_by_wait_for()
+        if for_the_caller and (state := active_state()) is not None:
             follow = partial(_follow, asyncio.current_task(self), state)
             if task.done():  # It was started eagerly.
                 follow(task)

@@ -6,6 +6,7 @@ from functools import wraps
 
 from opentelemetry.context import Context
 
+from bagtag.compat.otel_context import SwitchingContext
 from bagtag.compat.patching import Patches
 from bagtag.context.scope import SCOPE, Scope, restore, saved_in, switch
 
@@ -41,6 +42,18 @@ def install(patches: Patches) -> None:
     # Reading the current context would not do: a late `detach()` brings back one that nobody asked for.
     patches.replace(f"{_RUNTIME}.attach", _entering_the_request)
     patches.replace(f"{_RUNTIME}.detach", _leaving_the_request)
+    patches.replace(f"{_RUNTIME}.get_current", _fit_to_be_saved)
+
+
+def _fit_to_be_saved(original: Callable[[object], Context]) -> Callable[[object], Context]:
+    """The context of a generator's block would read as its reader's by the time that it was used."""
+
+    @wraps(original)
+    def get_current(self: object) -> Context:
+        context = original(self)
+        return context.choose() if type(context) is SwitchingContext else context
+
+    return get_current
 
 
 def _entering_the_request(original: Attach) -> Attach:

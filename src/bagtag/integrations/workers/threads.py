@@ -39,7 +39,7 @@ def in_no_request(original: Method) -> Method:
 
 
 def _submit(wrapped: Method, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not args or _pickles_its_jobs(type(executor)):
+    if not args or _pickles_its_jobs(executor.__class__):
         return wrapped(*args, **kwargs)
     job, *arguments = args
     context = _context_brought_by(job)
