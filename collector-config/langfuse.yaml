@@ -115,7 +115,7 @@ processors:
           # A run that no other run called names the trace. Beneath a server's span, it also gives the trace
           # its input and output.
           - set(span.cache["outermost"], true)
-            where span.attributes["bagtag.run.mode"] != nil and span.attributes["bagtag.run.caller"] == nil
+            where span.attributes["bagtag.run.mode"] != nil and (span.attributes["bagtag.run.caller"] == nil or IsRootSpan())
           - set(span.cache["new"]["langfuse.trace.name"], span.attributes["gen_ai.workflow.name"])
             where span.cache["outermost"] == true and span.attributes["gen_ai.workflow.name"] != nil
           - set(span.cache["new"]["langfuse.trace.name"], span.attributes["gen_ai.agent.name"])
@@ -161,6 +161,24 @@ processors:
             where scope.name == "gcp.vertex.agent" and span.cache["operation"] == nil
           - merge_maps(span.attributes, span.cache["usage"], "insert")
             where span.cache["operation"] != "invoke_workflow" and span.cache["new"]["langfuse.observation.type"] != "span"
+
+          # Writes to an hour's cache are dearer. Langfuse can be told of them only by counts that do not overlap.
+          - >-
+            merge_maps(span.cache["usage"], {"gen_ai.usage.cache_read.input_tokens": 0, "gen_ai.usage.output_tokens": 0,
+            "gen_ai.usage.cache_creation.input_tokens": 0}, "insert")
+            where span.attributes["bagtag.usage.cache_write_1h.input_tokens"] != nil
+          - >-
+            set(span.cache["new"]["langfuse.observation.usage_details"], String({
+            "input": span.cache["usage"]["gen_ai.usage.input_tokens"]
+            - span.cache["usage"]["gen_ai.usage.cache_read.input_tokens"]
+            - span.cache["usage"]["gen_ai.usage.cache_creation.input_tokens"],
+            "input_cache_creation": span.cache["usage"]["gen_ai.usage.cache_creation.input_tokens"]
+            - span.attributes["bagtag.usage.cache_write_1h.input_tokens"],
+            "input_cache_creation_1h": span.attributes["bagtag.usage.cache_write_1h.input_tokens"],
+            "input_cached_tokens": span.cache["usage"]["gen_ai.usage.cache_read.input_tokens"],
+            "output": span.cache["usage"]["gen_ai.usage.output_tokens"]}))
+            where span.attributes["bagtag.usage.cache_write_1h.input_tokens"] != nil
+            and span.attributes["gen_ai.usage.input_tokens"] != nil
 
           - merge_maps(span.attributes, span.cache["new"], "insert")
 

@@ -65,6 +65,7 @@ def varied_spans():
         ("execute_tool t", theirs),
         ("chat m", {names.TIME_TO_FIRST_CHUNK: 0.25, names.INPUT_TOKENS: 100, **usage, **content}),
         ("chat m", {names.PROMPT_NAME: "refunds", names.PROMPT_VERSION: 3}),
+        ("chat m", {names.INPUT_TOKENS: 100, names.CACHE_WRITE_TOKENS: 30, names.CACHE_WRITE_1H_TOKENS: 10}),
         ("embeddings e", {names.OPERATION: "embeddings"}),
         ("retrieval d", {names.RETRIEVAL_QUERY: "q", names.RETRIEVAL_DOCUMENTS: "[]"}),
     ]:
@@ -84,6 +85,8 @@ def comparable(attributes):
     values = json.loads(json.dumps(dict(attributes)))
     if first := values.get(key := "langfuse.observation.completion_start_time"):
         values[key] = datetime.fromisoformat(json.loads(first))
+    if usage := values.get(key := "langfuse.observation.usage_details"):
+        values[key] = json.loads(usage)
     return values
 
 

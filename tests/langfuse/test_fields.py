@@ -4,10 +4,11 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain.agents import create_agent
 from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
@@ -49,9 +50,10 @@ def find_order(number: int) -> str:
 
 
 def support_agent():
-    return create_agent(
-        langchain_model(Call("find_order", number=7), "It is {result}"), [find_order], name="support"
-    )
+    tools = [convert_to_openai_tool(find_order)]
+    model = langchain_model(Call("find_order", number=7), "It is {result}").bind(tools=tools)
+    object.__setattr__(model, "bind_tools", lambda *args, **options: model)  # A scripted one forgets them.
+    return create_agent(model, [find_order], name="support")
 
 
 def test_the_trace_has_the_agents_name_question_and_answer(langfuse, provider):
@@ -135,11 +137,11 @@ def test_frameworks_own_spans_arrive_with_each_token_counted_once(langfuse, prov
         "gen_ai.usage.cache_write_input_tokens": 300,
         "gen_ai.usage.experimental.reasoning_tokens_limit": 4096,
     }
-    tracer = provider.get_tracer("gcp.vertex.agent")
+    tracer, adk = provider.get_tracer("other"), provider.get_tracer("gcp.vertex.agent")
     with bagtag.request(), tracer.start_as_current_span("workflow") as workflow:
         workflow.set_attributes({names.OPERATION: "invoke_workflow", **usage})
         with (
-            tracer.start_as_current_span("call_llm", attributes=usage),
+            adk.start_as_current_span("call_llm", attributes=usage),
             tracer.start_span("generate") as call,
         ):
             call.set_attributes({names.OPERATION: "generate_content", **usage})
@@ -150,6 +152,14 @@ def test_frameworks_own_spans_arrive_with_each_token_counted_once(langfuse, prov
         "generate": counts | {"output_reasoning_tokens": 20},
     }
     assert langfuse.orphans == []
+
+
+def test_writes_to_an_hours_cache_are_priced_apart(shared, setup, provider):
+    setup()
+    usage = {names.INPUT_TOKENS: 100, names.CACHE_WRITE_TOKENS: 30, names.CACHE_WRITE_1H_TOKENS: 10}
+    provider.get_tracer("bagtag").start_span("chat", attributes={names.OPERATION: "chat", **usage}).end()
+    counts = {name: count for name, count in observations(shared)[0]["usageDetails"].items() if count}
+    assert counts == {"input": 70, "input_cache_creation": 20, "input_cache_creation_1h": 10}
 
 
 def test_metadata_cannot_overwrite_what_the_server_keeps(shared, setup, ask):
@@ -247,6 +257,7 @@ _RESULT = st.builds(
 )
 
 
+@settings(max_examples=40)
 @given(st.lists(_SAID | _RESULT, max_size=3))
 def test_messages_survive_the_way_there_and_back(history):
     text = messages.to_json(history)

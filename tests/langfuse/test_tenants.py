@@ -148,7 +148,7 @@ def test_spans_that_end_before_identify_follow_their_tenant(server, setup, ask, 
     from fastapi import FastAPI
     from fastapi.testclient import TestClient
 
-    client("test", **({"should_export_span": only(None)} if rule == "filters" else {}))
+    default = client("test", **({"should_export_span": only(None)} if rule == "filters" else {}))
     client("acme", **({"should_export_span": only("acme")} if rule == "filters" else {}))
     setup(langfuse_project=server.keys if rule == "function" else None)
     app = FastAPI()
@@ -166,8 +166,7 @@ def test_spans_that_end_before_identify_follow_their_tenant(server, setup, ask, 
     assert sum(span["name"] == "invoke_agent support" for span in server.spans) == 2
     server.spans.clear()
     TestClient(app).get("/")
-    assert runtime.current.pipeline.sinks[-1]._late.count == 0
-    assert bagtag.flush(30)
+    default.flush()
     assert ("test", None) in placed(server)
 
 

@@ -1,7 +1,7 @@
 """Reading a stand-in for Langfuse. test_remote.py has what it shares with other back ends."""
 
 from contextlib import closing
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -14,7 +14,7 @@ from tests.support.langfuse_query import LangfuseServer
 from tests.support.processes import run_python
 
 
-@pytest.fixture(params=[4, 3])
+@pytest.fixture(params=[4, 3, "legacy"])
 def server(request, monkeypatch):
     with LangfuseServer(request.param) as running:
         for name, value in running.env.items():
@@ -91,14 +91,98 @@ def test_a_rate_limit_is_waited_out(server, monkeypatch, caplog):
     assert "waiting 45 s" in caplog.text
 
 
-@only_version_4
-def test_a_search_makes_about_one_call_for_each_request(server):
+def busy_day():
+    """120 requests of several spans. Some fail, some pause, and some are resumed or tried again."""
     r = Recent()
-    for number in range(40):
+    for number in range(120):
+        start, tags = number * 10, ["beta"] * (number % 2)
+        labels = {"tags": tags, "agent": "a", "tenant": f"t{number % 3}"}
+        request = ids(f"req-{number}", f"u-{number % 4}", f"s-{number % 5}", **labels)
+        ending = [{"error": ValueError("no")}, {"outcome": "interrupted"}, {}][number % 3]
+        run = r.span("invoke_agent a", start, start + 1, request=request, **ending)
+        r.span("chat m", start, start + 1, run, tokens=(5, 1))
+        r.span("execute_tool t", start, start + 1, run, error=TimeoutError("handled"))
+        if number % 12 == 3:
+            r.span("invoke_agent a", start + 2, start + 3, request=request)
+        if number % 6 == 1:
+            manager = ids(f"ok-{number}", "manager", parent=f"req-{number}")
+            resume = {"mode": "resume", "link": run, "attributes": {names.PAUSED_USER_ID: f"u-{number % 4}"}}
+            r.span("invoke_agent a", start + 2, start + 3, request=manager, **resume)
+    return r
+
+
+@only_version_4
+def test_a_search_finds_what_the_local_store_does_in_five_calls(server, tmp_path):
+    r = busy_day()
+    path = r.save(tmp_path / "spans.db")
+    r.to_langfuse(server)
+    until = datetime.fromtimestamp(r.zero + 600, UTC)
+    for filters in [
+        {},
+        {"user_id": "u-1"},
+        {"tags": "beta"},
+        {"failed": True},
+        {"failed": True, "tags": "beta"},
+        {"tenant": "t1", "tags": "beta"},
+        {"agent_id": "a", "until": until},
+        {"outcome": "resumed"},
+        {"outcome": "interrupted"},
+    ]:
+        server.queries.clear()
+        found = [(each.request_id, each.outcome) for each in query.search(source="langfuse", **filters)]
+        assert found == [(each.request_id, each.outcome) for each in query.search(url=path, **filters)], (
+            filters
+        )
+        assert found and len(server.queries) <= 5, filters
+    server.queries.clear()
+    assert len(query.session("s-1", source="langfuse").stories) == 24
+    assert len(server.queries) <= 5
+
+
+def test_different_spans_may_meet_different_conditions(server):
+    r = Recent()
+    run = r.span("invoke_agent a", 0, 1, request=ids("req-1"), error=ValueError("no"))
+    r.span("execute_tool t", 0, 1, run, request=ids("req-1", tags=["beta"]))
+    r.to_langfuse(server)
+    assert len(query.search(failed=True, tags="beta", source="langfuse")) == 1
+
+
+def test_a_trace_id_finds_its_request(server):
+    r = refund(Recent())
+    r.to_langfuse(server)
+    assert lookup(f"{r.spans[0].context.trace_id:032x}").request_id == "req-1"
+
+
+def test_metadata_that_looks_like_json_comes_back_as_it_was(server):
+    metadata = {"a": "1.10", "b": "42", "c": '{"k": 1}', "d": '"q"', "e": "null", "f": 2.0, "g": 2**60}
+    r = Recent()
+    r.span("invoke_agent a", 0, 1, request=ids("1234e56", "1.0", parent="1e3", **metadata))
+    r.to_langfuse(server)
+    (found,) = query.search(metadata={"a": "1.10", "f": 2.0}, source="langfuse")
+    assert (found.request_id, found.user_id, found.parent_id) == ("1234e56", "1.0", "1e3")
+    assert repr(found.metadata) == repr(metadata)
+
+
+@only_version_4
+def test_an_odd_observation_costs_only_itself(server, caplog, monkeypatch):
+    r = Recent()
+    for number in range(3):
         r.span("invoke_agent a", number, number + 1, request=ids(f"req-{number}"))
     r.to_langfuse(server)
-    assert len(query.search(source="langfuse", limit=20)) == 20
-    assert len(server.queries) <= 23
+    server.spans[0]["attributes"]["langfuse.observation.metadata.attributes"] = "overwritten"
+    answer = server._observations_v4
+
+    def with_an_odd_time(rows, query):
+        reply = answer(rows, query)
+        for row in reply["data"]:
+            if row["id"] == server.spans[1]["span_id"]:
+                row["endTime"] = "+058000-01-01T00:00:00.000Z"
+        return reply
+
+    monkeypatch.setattr(server, "_observations_v4", with_an_odd_time)
+    assert [each.request_id for each in query.search(source="langfuse")] == ["req-2"]
+    assert "cannot be read" in caplog.text
+    assert lookup("req-0").summary.span_count == 1
 
 
 @only_version_4

@@ -7,7 +7,6 @@ from opentelemetry import trace
 from bagtag import names, runtime
 from bagtag.context.scope import active_state
 from bagtag.guard import Guard, warn_once
-from bagtag.scores.lookup import look_up
 from bagtag.scores.rating import MAX_COMMENT_LENGTH, Rating, checked_comment, checked_value, checked_word
 from bagtag.scores.targets import Target
 from bagtag.tracing.policy import mask_text
@@ -50,7 +49,7 @@ def feedback(
         state = active_state()
         asker = {} if state is None else stamp_of(state)
         rating = Rating(request_id, name, value, comment, asker.get(names.USER_ID), asker.get(names.TENANT))
-        current.feedback.add(rating, _running(request_id), look_up)
+        current.feedback.add(rating, _running(request_id))
 
 
 def _running(request_id: str) -> Target | None:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import NamedTuple
 
+import httpcore  # noqa: F401 (httpx loads it late, and a fork during an import hangs the child)
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 
 from bagtag.analysis.spans import Span
@@ -48,7 +50,9 @@ def look_up(pipeline: Pipeline, rating: Rating) -> Found:
 
 
 def _look_in_langfuse(sink: LangfuseSink, rating: Rating, found: Found) -> None:
-    feedback = ReadableSpan(f"feedback {rating.name}", attributes=rating.attributes(None))
+    feedback = ReadableSpan(
+        f"feedback {rating.name}", resource=Resource.get_empty(), attributes=rating.attributes(None)
+    )
     for project in sink.projects_for(feedback)[:_MAX_PROJECTS]:
         with closing(LangfuseReader(project=project)) as reader:
             found.places.append(reader.where)

@@ -7,7 +7,8 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib import import_module
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60)
 """The pause after each lookup that finds nothing. New spans can take half a minute to appear in Langfuse."""
+EXIT_SECONDS = 3.0
+"""How much longer than for a span exit keeps trying."""
 MAX_WAITING = 10_000
 
 LookUp = Callable[["Pipeline", Rating], "Found"]
@@ -37,6 +40,7 @@ _guard = Guard("recording feedback")
 class _Waiting:
     rating: Rating
     look_up: LookUp
+    since: float = field(default_factory=monotonic)
     attempts: int = 0
     due: float = 0.0
     problem: str = "it was not looked up in time"
@@ -80,7 +84,7 @@ class Recorder:
     def senders(self) -> list[exits.Sender]:
         return [self]
 
-    def add(self, rating: Rating, running: Target | None, look_up: LookUp) -> None:
+    def add(self, rating: Rating, running: Target | None) -> None:
         """`running` is the rated request's run, if the caller is in that request."""
         try:
             target = running or choose(self.recent.targets(rating.request_id), rating.user_id, rating.tenant)
@@ -93,6 +97,9 @@ class Recorder:
             self._has_lost = True
             warn_once("bagtag drops feedback, since %d ratings are waiting to be looked up", MAX_WAITING)
         else:
+            # The readers are slow to load, and most programs never need them. It is done on the caller's
+            # thread, since a fork while another thread is importing would hang the child.
+            look_up = import_module("bagtag.scores.lookup").look_up
             self._waiting[_Waiting(rating, look_up)] = None
             self._wake()
             if exits.begun:
@@ -100,6 +107,8 @@ class Recorder:
 
     def flush(self, retry_until: float, *, reports: bool = True) -> Future[bool]:
         """The answer is whether each rating has been recorded. Its span is then for the sinks to send."""
+        if exits.begun:
+            retry_until += EXIT_SECONDS
         flush = _Flush(retry_until, list(self._waiting), Future(), reports)
         if threading.current_thread() is self._thread:  # At exit, each span that ends flushes everything.
             flush.answer.set(True)
@@ -138,28 +147,34 @@ class Recorder:
     def _work(self) -> None:
         suppress_instrumentation()
         while not self._is_closed:
+            # Several ratings of one request often come together, and Langfuse rations lookups.
+            found: dict[object, Found] = {}
             for waiting in [each for each in list(self._waiting) if each.due <= monotonic()]:
                 if not self._is_closed:
-                    self._try(waiting)
+                    self._try(waiting, found)
             self._answer_flushes()
             self._event.wait(min((each.due for each in list(self._waiting)), default=math.inf))
 
-    def _try(self, waiting: _Waiting) -> None:
-        is_over = False
+    def _try(self, waiting: _Waiting, found: dict[object, Found]) -> None:
+        rating, is_over = waiting.rating, False
         with _guard:
-            is_over = self._look_up_and_record(waiting)
-        if not is_over and waiting.attempts < len(RETRY_SECONDS):
-            waiting.due = monotonic() + RETRY_SECONDS[waiting.attempts]
+            key = rating.request_id, rating.tenant
+            if key not in found:
+                found[key] = waiting.look_up(self._pipeline, rating)
+            is_over = self._record(waiting, found[key])
+        # Each flush brings an attempt forward, so the time counts too.
+        has_time = waiting.attempts < len(RETRY_SECONDS) or monotonic() < waiting.since + sum(RETRY_SECONDS)
+        if not is_over and has_time:
+            waiting.due = monotonic() + RETRY_SECONDS[min(waiting.attempts, len(RETRY_SECONDS) - 1)]
             waiting.attempts += 1
             return
         if not is_over:
             self._lose(waiting)
         del self._waiting[waiting]
 
-    def _look_up_and_record(self, waiting: _Waiting) -> bool:
+    def _record(self, waiting: _Waiting, found: Found) -> bool:
         """Whether there is nothing more to try."""
         rating = waiting.rating
-        found = waiting.look_up(self._pipeline, rating)
         try:
             target = choose(
                 self.recent.targets(rating.request_id) + found.targets, rating.user_id, rating.tenant

@@ -10,7 +10,8 @@ from bagtag import names
 from bagtag.compat.otel_spans import attributes_of
 from bagtag.export.sinks.langfuse.attributes import ENVIRONMENT
 
-MAX_REQUESTS = 10_000
+MAX_REQUESTS = 2000
+"""About 1 MB. Every program pays for this, whether or not it gives feedback."""
 MAX_USERS_OF_ONE_ID = 20
 
 

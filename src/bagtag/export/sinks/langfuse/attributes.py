@@ -24,6 +24,7 @@ PROMPT_NAME: Final = "langfuse.observation.prompt.name"
 PROMPT_VERSION: Final = "langfuse.observation.prompt.version"
 NODE: Final = "langfuse.observation.metadata.langgraph_node"
 NODE_STEP: Final = "langfuse.observation.metadata.langgraph_step"
+USAGE_DETAILS: Final = "langfuse.observation.usage_details"
 CACHE_WRITE_TOKENS: Final = "gen_ai.usage.cache_creation.input_tokens"
 
 EXACT_KEY: Final = "bagtag_exact"

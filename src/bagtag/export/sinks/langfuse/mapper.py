@@ -62,7 +62,7 @@ class Mapper:
         if has_chosen_parent(span):
             return attributes, False
         attributes[langfuse.APP_ROOT] = True
-        _name_trace(attributes)
+        _name_trace(span, attributes)
         # A span with no parent gives the trace its name, input and output. Those stay the caller's, or
         # the paused run's.
         is_called = attributes.get(names.RUN_CALLER) == "service"
@@ -72,7 +72,7 @@ class Mapper:
         """For an OTLP exporter that points at Langfuse, and sends every span."""
         attributes = self._attributes(span)
         _map_content(attributes)
-        if _name_trace(attributes):
+        if _name_trace(span, attributes):
             _give_trace_content(span, attributes)
         return copy_of(span, attributes=attributes)
 
@@ -84,7 +84,7 @@ class Mapper:
         attributes = self._attributes(span)
         if is_chosen(span) and names.OPERATION not in attributes:
             attributes[langfuse.IN_RUN] = True
-        is_named = langfuse.APP_ROOT in attributes and _name_trace(attributes)
+        is_named = langfuse.APP_ROOT in attributes and _name_trace(span, attributes)
         if not masks_spans:
             _map_content(attributes)
             if is_named:
@@ -114,7 +114,8 @@ def _map_request(attributes: Attributes) -> None:
             text = str(value).lower() if isinstance(value, bool) else str(value)
             attributes.setdefault(langfuse.METADATA_PREFIX + key, text[: langfuse.MAX_VALUE_LENGTH])
     if exact:
-        attributes[langfuse.EXACT] = messages.to_json(exact)
+        # Encoded twice, so that the server's own parsing leaves the object as text, and `2.0` a float.
+        attributes[langfuse.EXACT] = messages.to_json(messages.to_json(exact))
     for name, key in langfuse.ID_KEYS.items():
         if name in attributes:
             attributes[langfuse.METADATA_PREFIX + key] = attributes[name]
@@ -129,7 +130,9 @@ def _comes_back_changed(value: object) -> bool:
     """Langfuse keeps each value as text, and parses it as JSON when it is read."""
     if isinstance(value, str):
         return _MAY_BE_JSON.match(value) is not None
-    return isinstance(value, float) and value.is_integer()
+    if isinstance(value, float):
+        return value.is_integer()
+    return isinstance(value, int) and abs(value) >= 2**53
 
 
 def _map_own_span(span: ReadableSpan, attributes: Attributes) -> None:
@@ -155,6 +158,7 @@ def _map_usage(scope: str, attributes: Attributes) -> None:
     wraps_model_call = scope == "gcp.vertex.agent" and operation is None
     if wraps_model_call:
         attributes.setdefault(langfuse.TYPE, "span")
+    knows_scope = scope == "pydantic-ai"  # The server has rules of its own for those keys.
     is_total = wraps_model_call or operation == "invoke_workflow"
     for name in [name for name in attributes if name.startswith(names.USAGE_PREFIX)]:
         key = name.removeprefix(names.USAGE_PREFIX)
@@ -162,10 +166,24 @@ def _map_usage(scope: str, attributes: Attributes) -> None:
             del attributes[name]
         elif key in _CACHE_WRITES:
             attributes[langfuse.CACHE_WRITE_TOKENS] = attributes.pop(name)
-        elif (
-            not _KNOWN_USAGE.fullmatch(key) and scope != "pydantic-ai"
-        ):  # The server knows that scope's keys.
+        elif not (knows_scope or _KNOWN_USAGE.fullmatch(key)):
             del attributes[name]
+    if attributes.get(names.CACHE_WRITE_1H_TOKENS) and names.INPUT_TOKENS in attributes:
+        attributes.setdefault(langfuse.USAGE_DETAILS, _usage_details(attributes))
+
+
+def _usage_details(attributes: Attributes) -> str:
+    """Counts that do not overlap. Only so can Langfuse be told of the dearer writes to an hour's cache."""
+    read, written = attributes.get(names.CACHED_TOKENS, 0), attributes.get(langfuse.CACHE_WRITE_TOKENS, 0)
+    for_an_hour = attributes[names.CACHE_WRITE_1H_TOKENS]
+    counts = {
+        "input": attributes[names.INPUT_TOKENS] - read - written,
+        "input_cache_creation": written - for_an_hour,
+        "input_cache_creation_1h": for_an_hour,
+        "input_cached_tokens": read,
+        "output": attributes.get(names.OUTPUT_TOKENS, 0),
+    }
+    return messages.to_json(counts)
 
 
 def _map_content(attributes: Attributes) -> None:
@@ -218,9 +236,10 @@ def _set_content(attributes: Attributes, given: str | None, returned: str | None
         attributes[langfuse.OUTPUT] = returned
 
 
-def _name_trace(attributes: Attributes) -> bool:
-    """Name the trace for this span, and say so, if it is a run that no other run called."""
-    if names.RUN_MODE not in attributes or names.RUN_CALLER in attributes:
+def _name_trace(span: ReadableSpan, attributes: Attributes) -> bool:
+    """Name the trace for this span, and say so, if it is a run that no other run in its trace called."""
+    is_called = names.RUN_CALLER in attributes and span.parent is not None
+    if names.RUN_MODE not in attributes or is_called:
         return False
     if name := attributes.get(names.AGENT_NAME) or attributes.get(names.WORKFLOW_NAME):
         attributes.setdefault(langfuse.TRACE_NAME, name)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from bagtag.export.copies import size_of
 from bagtag.export.errors import ExportError, Retry
 from bagtag.export.sinks.langfuse.router import Router, is_feedback
 from bagtag.export.sinks.langfuse.selection import is_chosen
+from bagtag.export.sizes import size_of
 from bagtag.guard import Guard
 from bagtag.settings import SettingError
 from bagtag.settings.langfuse import Project

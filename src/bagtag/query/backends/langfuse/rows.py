@@ -69,7 +69,7 @@ def _to_span(row: Row, trace_id: str, span_id: str, known: Mapping[str, str]) ->
     _restore_text(
         attributes, {names.USER_ID: row.get("userId"), names.SESSION_ID: row.get("sessionId"), **known}
     )
-    attributes |= json_object(metadata.get(langfuse.EXACT_KEY))
+    attributes |= _exact(metadata)
     attributes |= _content(row, attributes)
     if langfuse.CACHE_WRITE_TOKENS in attributes:
         attributes[names.CACHE_WRITE_TOKENS] = attributes.pop(langfuse.CACHE_WRITE_TOKENS)
@@ -93,6 +93,11 @@ def _to_span(row: Row, trace_id: str, span_id: str, known: Mapping[str, str]) ->
         status_message=as_text(row["statusMessage"]) if failed and row.get("statusMessage") else None,
         service=None if service is None else as_text(service),
     )
+
+
+def _exact(metadata: Row) -> Row:
+    value = metadata.get(langfuse.EXACT_KEY)
+    return json_object(parsed(value) if isinstance(value, str) else value)
 
 
 def _time(text: str) -> datetime:
@@ -179,7 +184,7 @@ def feedback_spans(scores: Iterable[Row]) -> list[Span]:
     spans = []
     for score in scores:
         with suppress(*_ODD):
-            rated = json_object(json_object(score.get("metadata")).get(langfuse.EXACT_KEY))
+            rated = _exact(json_object(score.get("metadata")))
             if names.FEEDBACK_REQUEST_ID in rated:
                 spans.append(_feedback_span(score, rated))
     return spans

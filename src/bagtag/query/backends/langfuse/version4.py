@@ -64,8 +64,9 @@ class Version4:
         return [span for trace_id in trace_ids for span in self._traces[trace_id]]
 
     def recent(self, filters: Filters) -> Iterator[str]:
-        # Errors that were handled, and pauses that were resumed, are found and then rejected.
-        at_once = filters.limit * 3 if filters.outcome else filters.limit + filters.limit // 4
+        # Many candidates are rejected where the server cannot check all that was asked.
+        is_rough = filters.outcome or len(_beside_ids(filters)) > 1
+        at_once = filters.limit * 3 if is_rough else filters.limit + filters.limit // 4
         seen: set[str] = set()
         for page in self._candidates(filters):
             found = defaultdict(list)
@@ -87,7 +88,7 @@ class Version4:
 
     def _candidates(self, filters: Filters) -> Iterable[Page]:
         ids = conditions.for_user_and_session(filters)
-        others = conditions.for_runs(filters) + conditions.for_labels(filters)
+        others = _beside_ids(filters)
 
         def pages(wanted: list[Condition]) -> Iterator[Page]:
             return self._api.observations(ids + wanted, since=filters.since, until=filters.until)
@@ -152,6 +153,10 @@ class Version4:
                 request_ids.add(span.request_id or "")
         self._resumes_of |= dict.fromkeys(request_ids, resumes)
         return resumes
+
+
+def _beside_ids(filters: Filters) -> list[Condition]:
+    return conditions.for_runs(filters) + conditions.for_labels(filters)
 
 
 def _spans_in(pages: Iterable[Page]) -> list[Span]:
