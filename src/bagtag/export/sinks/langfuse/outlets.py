@@ -205,7 +205,7 @@ class Diversion:
 
     def __init__(self, processor: Any, outlet: Outlet) -> None:
         current = vars(processor).get("on_end")
-        self._shadowed: Send | None = current._shadowed if isinstance(current, Diversion) else current
+        self.shadowed: Send | None = current.shadowed if isinstance(current, Diversion) else current
         self._processor = processor
         self._outlet = outlet
         processor.on_end = self
@@ -215,7 +215,7 @@ class Diversion:
         """The processor's `on_end`, as it is without a diversion."""
         on_end: Send = processor.on_end
         if isinstance(on_end, Diversion):
-            return on_end._shadowed or partial(type(processor).on_end, processor)
+            return on_end.shadowed or partial(type(processor).on_end, processor)
         return on_end
 
     def __call__(self, span: ReadableSpan) -> None:
@@ -226,5 +226,5 @@ class Diversion:
         """Does nothing if a newer diversion has taken its place."""
         if vars(self._processor).get("on_end") is self:
             del self._processor.on_end
-            if self._shadowed is not None:
-                self._processor.on_end = self._shadowed
+            if self.shadowed is not None:
+                self._processor.on_end = self.shadowed

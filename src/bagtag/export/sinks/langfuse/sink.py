@@ -76,35 +76,35 @@ class LangfuseSink(Sink):
 
         self._trace_id_bound = round(langfuse.sample_rate * 2**64) if self.is_configured else 2**64
         self._mapper = Mapper(langfuse)
-        self._outlet: ProjectOutlet | None = None
+        self.own_outlet: ProjectOutlet | None = None
         if project is not None and langfuse.enabled:
             add = partial(self._add, project)
-            self._outlet = ProjectOutlet(project, add, own_filter, is_shared=not self._is_by_hand)
+            self.own_outlet = ProjectOutlet(project, add, own_filter, is_shared=not self._is_by_hand)
         self._otlp_outlets = otlp_outlets
         self._tenants = None if function is None else Tenants(self, function)
         self._late = LateTenants()
         self._queues: dict[Project, BatchQueue[Item]] = {}
         self._poster: Poster | None = None
         self._provider = ProviderInfo()
-        self._router: Router | None = None
+        self.router: Router | None = None
         self._diversions: dict[int, Diversion] = {}
         self._told: set[str] = set()
-        self._leader: LangfuseSink | None = None
+        self.leader: LangfuseSink | None = None
         """The sink that routes for this one."""
 
     def hooks(self, provider: ProviderInfo) -> Hooks | None:
         self._provider = provider
         client_keys = {public_key_of(part) for part in provider.parts if is_client_processor(part)}
-        if self._leader is None:
-            self._router = self._route_for(provider, client_keys)
-        router = self._router if self._leader is None else self._leader._router
+        if self.leader is None:
+            self.router = self._route_for(provider, client_keys)
+        router = self.router if self.leader is None else self.leader.router
         if router is None:
             return self._hooks_for_collector()
         self._load_poster()
 
         sending: list[Send] = []
-        if self._outlet is not None and self._outlet in router.outlets:
-            sending.append(self._outlet.on_end)
+        if self.own_outlet is not None and self.own_outlet in router.outlets:
+            sending.append(self.own_outlet.on_end)
         if self._tenants is not None:
             sending.append(router.offer)
         on_start = partial(self._on_start, bool(client_keys))
@@ -119,20 +119,20 @@ class LangfuseSink(Sink):
         if not provider.exports_elsewhere:
             outlets += self._otlp_outlets
         for sink in _added_by_hand(provider):
-            sink._leader = None if sink is self else self
-            if sink._outlet is not None and sink._outlet.public_key not in client_keys:
-                outlets.append(sink._outlet)
-        if self._is_by_hand and self._outlet is not None and self not in provider.sinks:
-            outlets.append(self._outlet)  # It is behind a wrapper that cannot be looked into.
+            sink.leader = None if sink is self else self
+            if sink.own_outlet is not None and sink.own_outlet.public_key not in client_keys:
+                outlets.append(sink.own_outlet)
+        if self._is_by_hand and self.own_outlet is not None and self not in provider.sinks:
+            outlets.append(self.own_outlet)  # It is behind a wrapper that cannot be looked into.
         keys_in_code = {outlet.public_key for outlet in outlets if not isinstance(outlet, OtlpOutlet)}
 
-        if self._outlet is not None and not self._is_by_hand:
+        if self.own_outlet is not None and not self._is_by_hand:
             # A span goes to each project once, so this stands down for whatever has the same key.
-            same = [outlet for outlet in outlets if outlet.public_key == self._outlet.public_key]
+            same = [outlet for outlet in outlets if outlet.public_key == self.own_outlet.public_key]
             for outlet in same:
                 outlet.is_shared = True
             if not same:
-                outlets.append(self._outlet)
+                outlets.append(self.own_outlet)
         if not outlets and self._tenants is None:
             return None
 
@@ -217,7 +217,7 @@ class LangfuseSink(Sink):
 
     def projects_for(self, feedback: ReadableSpan) -> list[Project]:
         """The projects that this feedback would go to. It may call `langfuse_project`, and raise."""
-        router, tenant = self._router, tenant_on(feedback)
+        router, tenant = self.router, tenant_on(feedback)
         if router is None:
             return []
         if self._tenants is None or tenant is None:
@@ -231,7 +231,7 @@ class LangfuseSink(Sink):
         return super().pending + self._late.count
 
     def request_finished(self, now: float) -> None:
-        if self._router is not None and self._router.is_by_tenant:
+        if self.router is not None and self.router.is_by_tenant:
             self._late.finish_current_request()
         super().request_finished(now)
 
@@ -241,17 +241,17 @@ class LangfuseSink(Sink):
         return super().flush(retry_until, reports=reports)
 
     def check(self) -> str | None:
-        if self._outlet is None:
+        if self.own_outlet is None:
             return "each project is found when its tenant's first span ends"
-        return self._load_poster().check(self._outlet.project)
+        return self._load_poster().check(self.own_outlet.project)
 
     def release(self) -> None:
         for diversion in self._diversions.values():
             diversion.undo()
-        followers = [sink for sink in _added_by_hand(self._provider) if sink._leader is self]
+        followers = [sink for sink in _added_by_hand(self._provider) if sink.leader is self]
         if followers:
             # The processors have not changed, so nothing else would make one of them take over.
-            followers[0]._leader = None
+            followers[0].leader = None
             followers[0].hooks(self._provider)
         if self._poster is not None:
             self._poster.client.close()
