@@ -17,7 +17,7 @@ from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 import bagtag
-from bagtag.export import batch, provider
+from bagtag.export import provider, retries
 from bagtag.export.errors import Advice, ExportError
 from bagtag.export.sinks.otlp import sink
 from bagtag.export.sinks.otlp.http import HttpClient
@@ -30,7 +30,7 @@ PROTOBUF = {"content-type": "application/x-protobuf"}
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(batch, "MAX_PAUSE_SECONDS", 0.005)
+    monkeypatch.setattr(retries, "MAX_PAUSE_SECONDS", 0.005)
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def retry_info(milliseconds, *, inside_status=True):
     ("status", "attempts"),
     [
         *((status, 9) for status in (429, 502, 503, 504, None)),
-        *((status, batch.FEW_ATTEMPTS) for status in (408, 500)),
+        *((status, retries.FEW_ATTEMPTS) for status in (408, 500)),
         *((status, 1) for status in (301, 302, 400, 401, 404, 422, 501)),
     ],
 )
@@ -112,7 +112,7 @@ def test_a_request_that_times_out_is_tried_a_few_times(connect, collector):
     collector.answering.clear()
     connect(**collector.env, OTEL_EXPORTER_OTLP_TIMEOUT="30ms")()
     assert not bagtag.flush(LONG)
-    eventually(lambda: len(collector.requests) == batch.FEW_ATTEMPTS)
+    eventually(lambda: len(collector.requests) == retries.FEW_ATTEMPTS)
     assert provider.destinations()[0].failed == 1
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bagtag.export import batch
+from bagtag.export import batch, retries
 from bagtag.export.errors import ExportError, Retry
 from bagtag.export.sink import Sink
 from bagtag.settings.export import Batching
@@ -52,7 +52,7 @@ def test_many_threads_adding_to_many_queues_lose_and_mix_nothing(new_sink):
     def add(thread):
         for number, queue in enumerate(queues):
             for _ in range(10):
-                queue.add(number, 10)
+                queue.add_lazily(number, lambda item: (item, 10))
         return flushed(sink)
 
     with ThreadPoolExecutor(4) as pool:
@@ -89,7 +89,7 @@ def test_the_memory_limit_holds_when_large_items_follow_small_ones(new_sink, que
     for number in range(1000):
         down[number % queues].add("small", 10)
     for number in range(1000):
-        down[number % queues].add("large", 1_000_000)
+        down[number % queues].add_lazily("large", lambda item: (item, 1_000_000))
     assert 220 <= sink.pending - 1000 <= 256
     assert sink.pending + sink.dropped == 2000
 
@@ -119,6 +119,24 @@ def test_a_sender_that_raises_anything_costs_only_that_batch(new_sink, caplog):
     assert (sink.delivered, sink.failed) == (2, 1) and "SystemExit" in caplog.text
 
 
+def test_an_item_that_cannot_be_prepared_costs_only_itself(new_sink, caplog):
+    sink, received = new_sink(delay=NEVER), []
+    queue = sink.new_queue(received.extend)
+    for text in ("1", "odd", "2"):
+        queue.add_lazily(text, lambda text: (int(text), 1))
+    assert not flushed(sink)
+    assert (received, sink.failed, sink.pending) == ([1, 2], 1, 0) and "ValueError" in caplog.text
+
+
+def test_a_flush_waits_for_an_item_that_another_thread_is_preparing(new_sink):
+    sink, received, begun = new_sink(delay=NEVER), [], threading.Event()
+    queue = sink.new_queue(received.extend)
+    queue.add_lazily("slow", lambda item: (begun.set(), time.sleep(0.05), (item, 1))[-1])
+    threading.Thread(target=queue.add, args=["other", 1]).start()
+    begun.wait()
+    assert flushed(sink) and "slow" in received
+
+
 def test_a_finished_request_is_sent_at_once_only_after_a_quiet_time(new_sink, monkeypatch):
     monkeypatch.setattr(batch, "QUIET_SECONDS", NEVER)
     sink, received = new_sink(delay=NEVER), []
@@ -143,8 +161,8 @@ def test_a_span_that_ends_just_after_its_request_is_sent_at_once_too(new_sink):
 
 
 def test_the_pauses_of_an_outage_grow_and_differ():
-    assert len({batch._pause_after(3) for _ in range(10)}) == 10
-    assert batch._pause_after(1) <= 0.1 < batch._pause_after(4) < batch._pause_after(10**6) <= 5
+    assert len({retries.pause_after(3) for _ in range(10)}) == 10
+    assert retries.pause_after(1) <= 0.1 < retries.pause_after(4) < retries.pause_after(10**6) <= 5
 
 
 def test_a_wait_that_nobody_hears_of_does_not_excuse_a_loss(new_sink):

@@ -11,6 +11,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider, sampling
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.util.types import Attributes
 
 from bagtag.compat import otel_provider
 from bagtag.compat.forks import in_forked_child
@@ -35,15 +36,33 @@ class _UnseededIds(RandomIdGenerator):
         return _random.getrandbits(128) or 1
 
 
-class _OffForTrustedCallers(sampling.Sampler):
-    """For a caller that says "not sampled". Load balancers say so by default, and anyone else can."""
+class _DefaultSampler(sampling.Sampler):
+    """Samples every span whose parent is, or that has none.
 
-    def should_sample(self, parent_context: Context | None, *args: Any, **kwargs: Any) -> Any:
-        sampler = sampling.ALWAYS_OFF if trusts_remote_parent(parent_context) else sampling.ALWAYS_ON
-        return sampler.should_sample(parent_context, *args, **kwargs)
+    It also overrules an untrusted caller who says "not sampled", as load balancers do by default.
+    """
+
+    def should_sample(
+        self,
+        parent_context: Context | None,
+        trace_id: int,
+        name: str,
+        kind: trace.SpanKind | None = None,
+        attributes: Attributes = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> sampling.SamplingResult:
+        parent = trace.get_current_span(parent_context).get_span_context()
+        if not parent.is_valid:
+            return sampling.SamplingResult(sampling.Decision.RECORD_AND_SAMPLE, attributes)
+        if parent.trace_flags.sampled or (parent.is_remote and not trusts_remote_parent(parent_context)):
+            return sampling.SamplingResult(
+                sampling.Decision.RECORD_AND_SAMPLE, attributes, parent.trace_state
+            )
+        return sampling.SamplingResult(sampling.Decision.DROP, None, parent.trace_state)
 
     def get_description(self) -> str:
-        return "OffForTrustedCallers"
+        return "ParentBasedUnlessUntrusted"
 
 
 class DefaultTracerProvider(TracerProvider, trace.ProxyTracerProvider):
@@ -130,7 +149,7 @@ def _resource(settings: ProviderSettings) -> Resource:
 
 def _sampler(settings: ProviderSettings) -> sampling.Sampler:
     if settings.sampler is None:
-        return sampling.ParentBased(sampling.ALWAYS_ON, remote_parent_not_sampled=_OffForTrustedCallers())
+        return _DefaultSampler()
     name = settings.sampler.removeprefix("parentbased_")
     root: sampling.Sampler
     if name == "always_on":

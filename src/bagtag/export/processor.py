@@ -77,11 +77,10 @@ class _Plan:
             return
         span = outgoing.prepare(span)
         for sink, on_end in self.on_end:
-            try:
+            with _guard:
                 on_end(span)
-            except Exception as error:
-                sink.count.fail(1, f"a span could not be prepared ({type(error).__name__})")
-                _guard.report(error)
+                continue
+            sink.count.fail(1, "a span could not be prepared")
 
 
 class RoutingSpanProcessor(EndingSpanProcessor):

@@ -13,6 +13,11 @@ _BYTES_PER_EVENT = 700
 _BYTES_PER_VALUE = 50
 
 
+def with_size(span: ReadableSpan) -> tuple[ReadableSpan, int]:
+    """For `BatchQueue.add_lazily`."""
+    return span, size_of(span)
+
+
 def size_of(span: ReadableSpan) -> int:
     """An estimate in bytes, on the high side, which is also more than the span takes once it is encoded."""
     size = _BYTES_PER_SPAN + _size(span.name) + _size(attributes_of(span))

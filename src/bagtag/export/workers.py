@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 from bagtag.compat.otel_provider import suppress_instrumentation
@@ -19,6 +19,8 @@ from bagtag.settings.export import Batching
 
 PROMPT_SECONDS = 0.05
 """How long a finished request's spans wait for the server's own span, which ends a little later."""
+
+_PREPARE_SECONDS = 1.0
 
 _guard = Guard("exporting spans")
 
@@ -62,6 +64,8 @@ class Workers:
         self.bytes = 0
         self.active: set[BatchQueue[Any]] = set()
         """The queues that may hold items. The others are not kept alive."""
+        self.unprepared: deque[tuple[BatchQueue[Any], Any, Callable[[Any], Any]]] = deque()
+        self._preparing: set[object] = set()
         self._woken: deque[BatchQueue[Any]] = deque()
         self._finished: deque[BatchQueue[Any]] = deque()
         self._busy: dict[BatchQueue[Any], bool] = {}
@@ -83,6 +87,28 @@ class Workers:
 
     def active_queues(self) -> list[BatchQueue[Any]]:
         return [queue for queue in self.active.copy() if queue.pending or queue in self._busy]
+
+    def prepare(self) -> None:
+        """Finish what `add_lazily` has put off, for all the queues. Any thread may, and several at once."""
+        this_call = object()
+        try:
+            self._preparing.add(this_call)
+            for _ in range(len(self.unprepared)):
+                queue, source, prepare = self.unprepared.popleft()
+                queue.store(source, prepare)
+        except IndexError:  # Another thread took the last.
+            pass
+        finally:
+            self._preparing.discard(this_call)
+
+    def prepare_and_wait(self) -> None:
+        """Like `prepare`, and wait for the items that other threads have in hand."""
+        self.prepare()
+        others = self._preparing.copy()
+        # A thread that a signal's handler has interrupted may never finish.
+        deadline = monotonic() + _PREPARE_SECONDS
+        while others & self._preparing and monotonic() < deadline:
+            sleep(0.001)
 
     def release(self, size: int) -> None:
         self.bytes -= size

@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from bagtag.export.errors import ExportError
 from bagtag.export.sink import Hooks, ProviderInfo, Sink
-from bagtag.export.sizes import size_of
+from bagtag.export.sizes import with_size
 from bagtag.settings.export import Batching
 
 
@@ -23,7 +23,7 @@ class ExporterSink(Sink):
     def hooks(self, provider: ProviderInfo) -> Hooks | None:
         if provider.has_exporter:
             return None
-        return Hooks(on_end=lambda span: self._queue.add(span, size_of(span)))
+        return Hooks(on_end=lambda span: self._queue.add_lazily(span, with_size))
 
     def check(self) -> None:
         self._send([])

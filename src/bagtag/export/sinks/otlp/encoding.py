@@ -1,7 +1,7 @@
 """Spans as OTLP's protobuf bytes.
 
-A span is encoded as it ends, so a queue knows its exact size and keeps none of the SDK's objects. In
-protobuf, the bytes of two messages put end to end are the bytes of their merger. So an attribute that
+A span is encoded soon after it ends, so a queue knows its exact size and keeps none of the SDK's objects.
+In protobuf, the bytes of two messages put end to end are the bytes of their merger. So an attribute that
 many spans share is serialised once, and a request is made by joining spans without parsing them.
 """
 

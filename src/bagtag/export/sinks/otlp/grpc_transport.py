@@ -69,7 +69,7 @@ class GrpcTransport:
         self._secrets = [value for _, value in settings.headers]
         self._advice = Advice(
             f"{settings.endpoint_variable} (an HTTP port needs {settings.protocol_variable}=http/protobuf)",
-            credentials=settings.headers_variable,
+            credentials=f"{settings.headers_variable}, and that {settings.endpoint_variable} is their server",
         )
         self._channel: Any = None
         self._inherited: list[object] = []

@@ -19,7 +19,7 @@ class HttpTransport:
         self._headers = {name: value.encode().decode("latin-1") for name, value in settings.headers}
         self._advice = Advice(
             address=f"{settings.endpoint_variable} (a gRPC port needs {settings.protocol_variable}=grpc)",
-            credentials=settings.headers_variable,
+            credentials=f"{settings.headers_variable}, and that {settings.endpoint_variable} is their server",
         )
 
     def send(self, body: bytes) -> None:

@@ -73,10 +73,13 @@ class OtlpSink(Sink):
         return self._transport
 
     def _add(self, span: ReadableSpan) -> None:
+        self._queue.add_lazily(span, self._encode)
+
+    def _encode(self, span: ReadableSpan) -> tuple[EncodedSpan, int]:
         if self._prepare is not None:
             span = self._prepare(span)
         encoded = self._encoder.encode(span)
-        self._queue.add(encoded, len(encoded.data))
+        return encoded, len(encoded.data)
 
     def _send(self, spans: list[EncodedSpan]) -> None:
         self._loaded_transport().send(request_of(spans))
