@@ -251,13 +251,14 @@ async def test_queues_behave_as_they_always_did():
     assert queue.SimpleQueue is SimpleQueue
 
 
-def test_items_that_leave_unseen_are_not_remembered_for_ever():
-    jobs, items = queue.Queue(), [object() for _ in range(10_000)]
+@pytest.mark.parametrize("items", [[object() for _ in range(10_000)], [1] * 10_000], ids=["many", "one"])
+def test_items_that_leave_unseen_are_not_remembered_for_ever(items):
+    jobs = queue.Queue()
     with bagtag.request():
         for item in items:
             jobs.put(item)
             jobs.queue.clear()
-    assert len(jobs._bagtag_log.put_by) < 2000
+    assert sum(map(len, jobs._bagtag_log.put_by.values())) < 2000
 
 
 @pytest.mark.parametrize("fields", [{"tags": "worker"}, {"request_id": "worker"}])

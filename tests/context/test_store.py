@@ -168,3 +168,8 @@ def test_an_endless_request_does_not_keep_every_users_store(session):
                 stores.add(context.store)
         gc.collect()
         assert len(stores) <= store.MAX_SESSIONS + 2
+
+
+def test_copies_of_a_context_with_no_request_share_nothing():
+    RequestContext.EMPTY.model_copy(update={"tags": "a"}).store.set("card", 1)
+    assert not RequestContext.EMPTY.model_copy(update={"tags": "b"}).store.contains("card")

@@ -365,3 +365,25 @@ def test_bad_json_costs_neither_a_span_nor_the_good_fields(schema, bad, bagtag_s
     agent = LangGraph(lambda _: bagtag.current().user_id, schema=schema)
     assert agent.run({"request_context": {"user_id": "u", **bad}}) == "the answer is u"
     assert len(bagtag_spans.runs) == 1
+
+
+def test_with_the_row_switched_off_a_carrier_is_read_and_not_filled(monkeypatch):
+    bagtag.shutdown()
+    monkeypatch.setenv("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "bagtag_carriers")
+    before, given = dict(vars(Carrier)), RequestContext(user_id="u")
+    agent = PydanticAI(lambda deps: f"{deps.request_context is given} {bagtag.current().user_id}")
+    assert (
+        bagtag.Agent(agent.native)
+        .run_sync("hi", deps=Carrier(request_context=given))
+        .output.endswith("True u")
+    )
+    assert dict(vars(Carrier)) == before
+
+
+def test_shutdown_restores_a_class_that_an_agent_used_without_setup():
+    bagtag.shutdown()
+    before = dict(vars(Carrier))
+    agent = bagtag.Agent(PydanticAI(lambda deps: deps.request_context.agent_id).native)
+    assert agent.run_sync("hi", deps=Carrier()).output == "the answer is support"
+    bagtag.shutdown()
+    assert dict(vars(Carrier)) == before

@@ -140,6 +140,7 @@ class Agent:
         carrier = context if deps is None else deps
         adapter = self._native.adapter
         activation.require(adapter.integration)
+        activation.require("carriers")
         given, enclosing, _, _ = sources(carriers.prepare(carrier, adapter.carrier_type)[1])
         merged = without_labels(merge(given, enclosing))
         if merged.user_id is None and options.get("user_id"):

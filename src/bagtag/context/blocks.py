@@ -1,9 +1,20 @@
 """Enters a scope for a `with` block of the application's, which may lie in a generator."""
 
-from types import FrameType
+from types import FrameType, TracebackType
+
+from opentelemetry.context import Context
 
 from bagtag.compat import cpython
-from bagtag.context.scope import STREAMS_MODULE, GeneratorScope, Scope
+from bagtag.compat.otel_context import OTEL, SwitchingContext, fixed
+from bagtag.context.scope import (
+    SCOPE,
+    STREAMS_MODULE,
+    Scope,
+    generator_scopes,
+    running_generator,
+    switch,
+    unrevoked,
+)
 
 _ENTERING = ("__enter__", "__aenter__", "enter_context", "enter_async_context")
 
@@ -22,6 +33,60 @@ def enter_block(scope: Scope) -> Scope:
         scope = GeneratorScope(scope, frame)
     scope.__enter__()
     return scope
+
+
+class GeneratorScope(Scope):
+    """Stands for a scope that a generator holds open across a `yield`.
+
+    A generator has no context variables of its own, so its reader is left holding whatever it sets.
+    This is what it sets: it means `inner` while the generator is at work, and else what surrounds it.
+    """
+
+    inner: Scope
+
+    def __init__(self, inner: Scope, frame: FrameType) -> None:
+        super().__init__(None, Context())
+        self.inner = inner
+        self._frame: FrameType | None = frame
+        self._shadowed = generator_scopes.get(frame)
+        # The outermost frame tells the first reader's task or thread from those that the generator starts.
+        self._reader = id(cpython.innermost((), STREAMS_MODULE))
+
+    def __enter__(self) -> None:
+        running = running_generator()
+        outer = unrevoked(SCOPE.get())
+        while type(outer) is GeneratorScope and outer is not running:
+            outer = unrevoked(outer.outer)
+        self.outer = outer
+        self._outer_otel = fixed(OTEL.get())
+        if self._frame is not None:
+            generator_scopes[self._frame] = self
+        self.otel = SwitchingContext(self._choose_otel)
+        switch(self, self.otel)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        frame, self._frame = self._frame, None
+        if frame is not None:
+            generator_scopes.pop(frame, None)
+            if self._shadowed is not None and not self._shadowed.ended:
+                generator_scopes[frame] = self._shadowed
+        if OTEL.get() is self.otel:
+            OTEL.set(self._choose_otel())
+        self.otel = Context()
+        self.inner.close()
+        self.revoke()
+
+    def is_at_work_for(self, frame: FrameType) -> bool:
+        return self._frame is not None and id(frame) != self._reader and cpython.is_working(self._frame)
+
+    def _choose_otel(self) -> Context:
+        if self._frame is not None:
+            frame = cpython.innermost((self._frame,), STREAMS_MODULE)
+            if frame is self._frame or self.is_at_work_for(frame):
+                return self.inner.otel
+        return self._outer_otel or Context()
 
 
 def _generator_around(frame: FrameType | None) -> FrameType | None:

@@ -15,6 +15,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from bagtag import runtime
 from bagtag.compat.forks import new_lock
 from bagtag.context.declarations import Declared, declared_type
 from bagtag.context.model import CARRIER_FIELD, RequestContext, parse_claim
@@ -58,6 +59,8 @@ def prepare(carrier: Any, schema: Any = None) -> tuple[Any, RequestContext | Non
         if declared is not Declared.OURS:
             return None, None
         value = parse_claim(value) if isinstance(value, dict) else None
+    if "carriers" not in runtime.current.patches:
+        return None, value or None  # The user has switched that row off.
     if type(carrier) in (dict, RunDict):
         return RunDict.of(carrier), value or None
     if _install(type(carrier)):

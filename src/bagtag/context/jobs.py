@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from opentelemetry.context import Context
 
-from bagtag.context.model import EMPTY, proven_user, tenant_of
+from bagtag.context.model import EMPTY, tenant_of
 from bagtag.context.scope import SCOPE, Scope, switch
 from bagtag.context.state import State
 
@@ -29,10 +29,10 @@ class QueueLog:
         self._limit = _SLACK
 
     def note_put(self, item: object, request: State, queue: Any) -> None:
-        put_by = self.put_by
-        put_by.setdefault(id(item), []).append(request)
-        if len(put_by) > self._limit:
-            self._forget_all_but(queue.qsize())
+        requests = self.put_by.setdefault(id(item), [])
+        requests.append(request)
+        if len(self.put_by) + len(requests) > self._limit:
+            self._forget_all_but(queue.qsize(), requests)
 
     def note_try(self, request: State) -> None:
         # Most queues only ever serve one request, and a set would cost more than all the rest.
@@ -64,12 +64,13 @@ class QueueLog:
     def _has_tried(self, request: State) -> bool:
         return request is self.last_taker or request in (self._earlier_takers or ())
 
-    def _forget_all_but(self, waiting: int) -> None:
-        """Items can leave unseen, as when the application empties the queue's own deque."""
-        keep = waiting + _SLACK // 2
+    def _forget_all_but(self, waiting: int, of_one_item: list[State]) -> None:
+        """Items can leave unseen, as when a subclass drops repeats or the application clears the deque."""
+        keep = waiting + _SLACK // 4
+        del of_one_item[:-keep]
         for key in list(self.put_by)[:-keep]:
             self.put_by.pop(key, None)
-        self._limit = 2 * keep
+        self._limit = 4 * keep
 
     def __reduce__(self) -> tuple[Any, ...]:
         return QueueLog, ()
@@ -77,8 +78,6 @@ class QueueLog:
 
 def _is_own(putter: State, taker: State) -> bool:
     """Whether the job is from the taker's own request, or from one that it made for the same user."""
-    if taker.root is putter or putter is taker.request:
-        return proven_user(putter.context) in (None, proven_user(taker.context))
     theirs, ours = putter.context, taker.context
     if theirs.user_id != ours.user_id or tenant_of(theirs) != tenant_of(ours):
         return False

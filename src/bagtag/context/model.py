@@ -215,7 +215,7 @@ class RequestContext(BaseModel):
             for name, origin in origins_of(self).items()
             if _still_holds(name, self, copy, update)
         }
-        if (copy.request_id, copy.user_id) != (self.request_id, self.user_id):
+        if copy.request_id is None or (copy.request_id, copy.user_id) != (self.request_id, self.user_id):
             private["_locals"] = RequestLocals()
             locals_of(copy).remote_parent = locals_of(self).remote_parent
         return copy
@@ -281,7 +281,9 @@ def context_of(given: Mapping[str, Any]) -> RequestContext:
 def with_fields(context: RequestContext, **changes: Any) -> RequestContext:
     """`context` with values that are already clean. It keeps its origins and its request's stores."""
     fields = {**context.__dict__, **changes}
-    return construct_unvalidated(fields, origins_of(context), locals_of(context), maker_of(context))
+    # A context with no request id, such as `EMPTY`, may be the starting point of many requests.
+    request_locals = None if context.request_id is None else locals_of(context)
+    return construct_unvalidated(fields, origins_of(context), request_locals, maker_of(context))
 
 
 def restore(fields: Mapping[str, Any], origins: Origins = NO_ORIGINS) -> RequestContext:

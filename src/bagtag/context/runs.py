@@ -211,7 +211,9 @@ class RunScope:
         elif carrier is not None:
             carriers.fill(carrier, self.context)
         if carrier is not None:
-            state.carriers = ((carrier, self), *state.carriers)
+            # Only open runs, or a run that starts its own successor would keep all those before it.
+            around = [(held, run) for held, run in state.carriers if run.open]
+            state.carriers = ((carrier, self), *around)
 
 
 def _with_agent(context: RequestContext, name: object) -> RequestContext:

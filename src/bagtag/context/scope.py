@@ -14,7 +14,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context, create_key
 
 from bagtag.compat import cpython
-from bagtag.compat.otel_context import OTEL, SwitchingContext, fixed, overwrite, put
+from bagtag.compat.otel_context import OTEL, fixed, overwrite, put
 from bagtag.context.model import EMPTY, RequestContext
 from bagtag.context.state import State
 
@@ -25,7 +25,7 @@ _AUTHOR_KEY = create_key("bagtag.scope")
 STREAMS_MODULE = "bagtag.context.streams"
 """What its frames call runs in a stream's own request, whoever is reading."""
 
-generator_scopes: dict[FrameType, GeneratorScope] = {}
+generator_scopes: dict[FrameType, Scope] = {}
 """The innermost open `with request()` block of each generator that has one, by the generator's frame."""
 
 Tokens = tuple["Token[Scope | None]", "Token[Context]"]
@@ -34,7 +34,7 @@ Tokens = tuple["Token[Scope | None]", "Token[Context]"]
 def switch(scope: Scope | None, otel: Context) -> Tokens:
     """Make `scope` and `otel` current, until `restore` or the next `switch`."""
     if generator_scopes and scope is not None:
-        scope.within = _running_generator() or scope.within
+        scope.within = running_generator() or scope.within
     return SCOPE.set(scope), OTEL.set(otel)
 
 
@@ -73,8 +73,10 @@ class Scope:
     """
 
     outer: Scope | None = None
-    within: GeneratorScope | None = None
+    within: Scope | None = None
     """The generator's block that was running when this scope was made current."""
+    inner: Scope | None = None
+    """For a generator's block, the scope that applies while the generator is at work."""
     life = _OPEN
     _tokens: Tokens | None = None
     _outer_otel: Context | None = None
@@ -150,7 +152,7 @@ class Scope:
         """End the scope everywhere, including in tasks that cannot be reached from here."""
         self.end()
         self.life = _REVOKED
-        self.outer = _unrevoked(self.outer)
+        self.outer = unrevoked(self.outer)
         overwrite(self.otel, self._outer_otel or Context())
         if SCOPE.get() is self:
             SCOPE.set(self.outer)
@@ -165,64 +167,15 @@ class Scope:
         self.state = state
         self.request = state.request
 
+    def is_at_work_for(self, frame: FrameType) -> bool:
+        """For a generator's block: whether it may have started the code whose outermost frame is `frame`."""
+        return False
+
     def _is_current_or_around(self) -> bool:
         scope = SCOPE.get()
         while scope is not None and scope is not self:
             scope = scope.outer
         return scope is self
-
-
-class GeneratorScope(Scope):
-    """Stands for a scope that a generator holds open across a `yield`.
-
-    A generator has no context variables of its own, so its reader is left holding whatever it sets.
-    This is what it sets: it means `inner` while the generator is at work, and else what surrounds it.
-    """
-
-    def __init__(self, inner: Scope, frame: FrameType) -> None:
-        super().__init__(None, Context())
-        self.inner = inner
-        self._frame: FrameType | None = frame
-        self._shadowed = generator_scopes.get(frame)
-        # The outermost frame tells the first reader's task or thread from those that the generator starts.
-        self._reader = id(cpython.innermost((), STREAMS_MODULE))
-
-    def __enter__(self) -> None:
-        running = _running_generator()
-        outer = _unrevoked(SCOPE.get())
-        while type(outer) is GeneratorScope and outer is not running:
-            outer = _unrevoked(outer.outer)
-        self.outer = outer
-        self._outer_otel = fixed(OTEL.get())
-        if self._frame is not None:
-            generator_scopes[self._frame] = self
-        self.otel = SwitchingContext(self._choose_otel)
-        switch(self, self.otel)
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        frame, self._frame = self._frame, None
-        if frame is not None:
-            generator_scopes.pop(frame, None)
-            if self._shadowed is not None and not self._shadowed.ended:
-                generator_scopes[frame] = self._shadowed
-        if OTEL.get() is self.otel:
-            OTEL.set(self._choose_otel())
-        self.otel = Context()
-        self.inner.close()
-        self.revoke()
-
-    def is_at_work_for(self, frame: FrameType) -> bool:
-        """Whether the code whose outermost frame is `frame` may have been started by the generator."""
-        return self._frame is not None and id(frame) != self._reader and cpython.is_working(self._frame)
-
-    def _choose_otel(self) -> Context:
-        if self._frame is not None:
-            frame = cpython.innermost((self._frame,), STREAMS_MODULE)
-            if frame is self._frame or self.is_at_work_for(frame):
-                return self.inner.otel
-        return self._outer_otel or Context()
 
 
 class Visit:
@@ -264,11 +217,13 @@ def active() -> Scope | None:
     return scope
 
 
-def _running_generator() -> GeneratorScope | None:
+def running_generator() -> Scope | None:
+    """The block of the innermost generator that is running the code here."""
     return generator_scopes.get(cpython.innermost(generator_scopes, STREAMS_MODULE))
 
 
-def _unrevoked(scope: Scope | None) -> Scope | None:
+def unrevoked(scope: Scope | None) -> Scope | None:
+    """`scope`, or the nearest around it that has not been revoked."""
     while scope is not None and scope.life is _REVOKED:
         scope = scope.outer
     return scope
@@ -278,13 +233,13 @@ def _active_among_generators(scope: Scope | None) -> Scope | None:
     """The stack says which generator is running, since it may be resumed in any task or thread."""
     frame = cpython.innermost(generator_scopes, STREAMS_MODULE)
     running = generator_scopes.get(frame)
-    scope = _unrevoked(scope)
-    while type(scope) is GeneratorScope:
+    scope = unrevoked(scope)
+    while scope is not None and scope.inner is not None:
         if running is None and scope.is_at_work_for(frame):
             return scope.inner
         if scope is running:
             break
-        scope = _unrevoked(scope.outer)
+        scope = unrevoked(scope.outer)
     if running is not None and (scope is None or scope is running or scope.within is not running):
         return running.inner
     return scope

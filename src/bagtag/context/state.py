@@ -63,7 +63,8 @@ class State:
     """Is called when the last of `open_scopes` has ended."""
 
     _request: State | None = None
-    _user_from: State | None = None
+    user_from: State | None = None
+    """The outermost state around this one that has its user."""
 
     def __init__(self, context: RequestContext, outer: State | None = None, *, inbound: bool = False) -> None:
         self.context = context
@@ -83,7 +84,7 @@ class State:
         user = proven_user(context)
         same_user = user == proven_user(outer.context)
         if same_user and user is not None:
-            self._user_from = outer._user_from or outer
+            self.user_from = outer.user_from or outer
         if context.request_id == outer.context.request_id:
             self.latest = outer.latest
             if same_user and tenant_of(context) == tenant_of(outer.context):
@@ -99,7 +100,7 @@ class State:
         """Whether work in this state has outlived its request, or the one that its user came from."""
         if self.run is not None and self.run.open:
             return False
-        return not self.request.open_scopes or not (self._user_from or self.request).open_scopes
+        return not self.request.open_scopes or not (self.user_from or self.request).open_scopes
 
     def release(self) -> None:
         """One of `open_scopes` has ended."""

@@ -19,6 +19,7 @@ from bagtag.compat.cpython import pool_workers_result_pipe
 from bagtag.compat.otel_context import BAGGAGE_KEY, OTEL, with_values
 from bagtag.compat.patching import Patches
 from bagtag.context.jobs import move_to
+from bagtag.context.model import with_fields
 from bagtag.context.scope import Scope, Visit, active, active_state, is_inbound
 from bagtag.context.state import State
 from bagtag.integrations.workers.threads import POOL_METHODS, in_no_request, submit_wrapped
@@ -61,7 +62,8 @@ class Job:
     def __init__(self, function: Method) -> None:
         state = active_state()
         self.function = function
-        self.context = None if state is None else state.context
+        # A copy, since the application's own subclass of `RequestContext` may not pickle.
+        self.context = None if state is None else with_fields(state.context)
         self.inbound = is_inbound()
         self.baggage = {name: str(value) for name, value in baggage.get_all().items()}
         self.trace_headers: dict[str, str] = {}

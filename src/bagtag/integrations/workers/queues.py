@@ -82,7 +82,7 @@ def noting_gets(original: Method) -> Method:
 def _subclass_that_notes(original: Any) -> type:
     """`SimpleQueue` is written in C and cannot be changed, so only queues made from now on are followed."""
     attributes = {
-        "__module__": original.__module__,
+        "__module__": "queue",
         "__doc__": original.__doc__,
         "put": noting_puts(original.put),
         "put_nowait": noting_puts(original.put_nowait),
