@@ -3,6 +3,7 @@
 import importlib
 import inspect
 
+import langchain_core.embeddings.embeddings  # noqa: F401
 import pytest
 from langgraph.pregel._loop import SyncPregelLoop
 
@@ -12,8 +13,7 @@ from bagtag.cli.demo.models import langchain_model
 from bagtag.compat import patching
 from bagtag.integrations import activation
 from bagtag.registry import INTEGRATIONS
-from tests.frameworks.test_identity import WAYS, call
-from tests.support.frameworks import Carrier, LangGraph, PydanticAI
+from tests.support.frameworks import WAYS, Carrier, LangGraph, PydanticAI, call
 from tests.support.spans import values
 
 PRIVATE = {
@@ -21,6 +21,8 @@ PRIVATE = {
     "arun_with_retry": LangGraph,
     "_suppress_interrupt": LangGraph,
     "_apregel_stream_v3": LangGraph,
+    "_prepare_state_snapshot": LangGraph,
+    "_aprepare_state_snapshot": LangGraph,
     "map_debug_checkpoint": LangGraph,
     next(name for name in vars(SyncPregelLoop) if name.endswith("_after_previous")): LangGraph,
     "_generate_with_cache": LangGraph,
@@ -32,6 +34,8 @@ PRIVATE = {
     "__init_subclass__": LangGraph,
     "_make_validation_failure": PydanticAI,
     "execute_output_function": PydanticAI,
+    "_handle_structured_output_error": LangGraph,
+    "validate": PydanticAI,
     "_prepare_model": PydanticAI,
     "model_request": PydanticAI,
     "model_request_stream": PydanticAI,
@@ -42,13 +46,13 @@ PRIVATE = {
 
 def test_the_list_has_every_private_hook(bagtag_spans):
     LangGraph(), PydanticAI(), importlib.import_module("pydantic_ai.direct")
-    importlib.import_module("langchain_core.embeddings.embeddings")
     hooks = [
         hook
         for name in ("pydantic_ai", "langchain", "langgraph")
         for hook in runtime.current.patches[name].active
     ]
     private = {hook.replace(":", ".").rpartition(".")[2] for hook in hooks if "._" in hook or ":_" in hook}
+    private.discard("_response_to_result")  # Of Gemini's package, if another test has loaded it.
     assert private == PRIVATE.keys() - {"_infer_name", "_get_deps"}
 
 

@@ -9,7 +9,12 @@ SYSTEM, QUESTION = "Be brief.", "Where is order 7?"
 TEMPERATURE, MAX_TOKENS = 0.5, 200
 SCHEMA = {"type": "object", "properties": {"number": {"type": "integer"}}, "required": ["number"]}
 TOOL = {"name": "find_order", "description": "Find an order.", "parameters": SCHEMA}
-MODELS = {"bedrock": "amazon.nova-pro-v1:0", "gemini": "gemini-2.5-flash"}
+MODELS = {
+    "bedrock": "amazon.nova-pro-v1:0",
+    "bedrock invoke": "anthropic.claude-3-haiku-20240307-v1:0",
+    "bedrock text": "anthropic.claude-v2",
+    **dict.fromkeys(("gemini", "gemini text"), "gemini-2.5-flash"),
+}
 """These clients need a name that they know. The others ask for `tiny`."""
 
 _AZURE = {"api_version": "2025-01-01", "api_key": "dummy"}
@@ -38,10 +43,18 @@ def langchain_model(api, url, **options):
         return importorskip("langchain_anthropic").ChatAnthropic(**hosted)
     if api == "gemini":
         return importorskip("langchain_google_genai").ChatGoogleGenerativeAI(vertexai=False, **hosted)
-    if api == "bedrock":
-        clients = {"client": _boto("bedrock-runtime", url), "bedrock_client": _boto("bedrock", url)}
-        return importorskip("langchain_aws").ChatBedrockConverse(
-            region_name="us-east-1", max_tokens=MAX_TOKENS, disable_streaming=False, **clients, **options
+    if api == "anthropic text":
+        return importorskip("langchain_anthropic").AnthropicLLM(**hosted)
+    if api == "gemini text":
+        return importorskip("langchain_google_genai").GoogleGenerativeAI(vertexai=False, **hosted)
+    if api.startswith("bedrock"):
+        aws = importorskip("langchain_aws")
+        options |= {"client": _boto("bedrock-runtime", url), "bedrock_client": _boto("bedrock", url)}
+        options |= {"region_name": "us-east-1", "max_tokens": MAX_TOKENS}
+        if api == "bedrock text":
+            return aws.BedrockLLM(**options)
+        return (aws.ChatBedrockConverse if api == "bedrock" else aws.ChatBedrock)(
+            disable_streaming=False, **options
         )
     ollama = importorskip("langchain_ollama")
     cls = ollama.OllamaLLM if api == "ollama text" else ollama.ChatOllama

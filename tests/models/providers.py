@@ -4,6 +4,7 @@ import json
 import struct
 import threading
 import zlib
+from base64 import b64encode
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -305,6 +306,27 @@ def ollama(reply, stream, text_only=False):
     return chunks + [saying() | end] * (1 + reply.repeats_last_chunk)
 
 
+def bedrock_invoke(reply, stream, text_only=False):
+    """Bedrock's older API passes on each model's own format, and counts the tokens beside it."""
+    if not stream:
+        return anthropic(reply, False)
+    *first, last = anthropic(reply, True)
+    if text_only:
+        first = [{"completion": half, "stop_reason": None} for half in halves(reply.text)]
+        last = {
+            "completion": "",
+            "stop_reason": "max_tokens" if reply.finish == "length" else "stop_sequence",
+        }
+    counts = {
+        "inputTokenCount": reply.uncached,
+        "outputTokenCount": reply.output,
+        "cacheReadInputTokenCount": reply.cache_read,
+        "cacheWriteInputTokenCount": reply.cache_write,
+    }
+    events = [*first, last | {"amazon-bedrock-invocationMetrics": counts}]
+    return [("chunk", {"bytes": b64encode(json.dumps(event).encode()).decode()}) for event in events]
+
+
 def _server_sent(events):
     for event in events:
         name = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
@@ -339,7 +361,12 @@ def _answer(reply, path, request):
         return "application/x-ndjson", [f"{json.dumps(line)}\n".encode() for line in lines]
     if path.endswith("/converse-stream"):
         return "application/vnd.amazon.eventstream", _amazon_frames(bedrock(reply, True))
+    if path.endswith("/invoke-with-response-stream"):
+        return "application/vnd.amazon.eventstream", _amazon_frames(
+            bedrock_invoke(reply, True, "prompt" in request)
+        )
     formats = {
+        "/invoke": bedrock_invoke,
         "/chat/completions": openai_chat,
         "/completions": openai_text,
         "/responses": openai_responses,
@@ -367,6 +394,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("content-type", kind)
         self.send_header("content-length", str(len(body)))
         self.send_header("x-amzn-requestid", RESPONSE_ID)
+        if self.path.endswith("/invoke") and isinstance(reply, Reply):
+            counts = {"input": reply.uncached, "output": reply.output}
+            counts |= {"cache-read-input": reply.cache_read, "cache-write-input": reply.cache_write}
+            for name, count in counts.items():
+                self.send_header(f"x-amzn-bedrock-{name}-token-count", str(count))
         with suppress(ConnectionError):  # A reader may leave early.
             self.end_headers()
             self.wfile.write(body)

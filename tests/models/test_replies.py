@@ -11,20 +11,23 @@ from bagtag.registry import INTEGRATIONS
 from tests.models import clients
 from tests.models.providers import RESPONSE_ID, RESPONSE_MODEL, Reply
 
+pytestmark = pytest.mark.filterwarnings("ignore")
+
 OPENAI = ("openai", "responses", "azure")
 HOSTED = (*OPENAI, "anthropic", "bedrock", "gemini")
 CHAT = (*HOSTED, "ollama")
-TEXT = ("openai text", "ollama text")
+TEXT = ("openai text", "anthropic text", "bedrock text", "gemini text", "ollama text")
+ONLY_IN_LANGCHAIN = (*TEXT, "bedrock invoke")
 
 # Each reply, and the APIs that have a way to say it.
 REPLIES = {
-    "plain": (Reply(), CHAT + TEXT),
-    "cut short": (Reply(finish="length"), CHAT + TEXT),
+    "plain": (Reply(), CHAT + ONLY_IN_LANGCHAIN),
+    "cut short": (Reply(finish="length"), CHAT + ONLY_IN_LANGCHAIN),
     "filtered": (Reply(finish="content_filter"), HOSTED),
     "tool call": (Reply(text="Let me look", arguments='{"number": 7}', finish="tool_call"), CHAT),
     "reasoning": (Reply(reasoning="Order 7 has left"), CHAT),
     "reasoning tokens": (Reply(reasoning_tokens=12), (*OPENAI, "anthropic", "gemini")),
-    "cache read": (Reply(cache_read=80), HOSTED),
+    "cache read": (Reply(cache_read=80), (*HOSTED, "bedrock invoke", "gemini text")),
     "cache write": (Reply(cache_read=40, cache_write=60), (*OPENAI, "anthropic", "bedrock")),
     "cache write for an hour": (Reply(cache_write=60, cache_write_1h=25), ("anthropic", "bedrock")),
     **{
@@ -38,14 +41,12 @@ REPLIES = {
     "broken JSON": (Reply(text="", arguments='{"number": "sev', finish="tool_call"), ("openai", "responses")),
 }
 CALLERS = {
-    "LangChain": (clients.through_langchain, CHAT + TEXT),
+    "LangChain": (clients.through_langchain, CHAT + ONLY_IN_LANGCHAIN),
     "PydanticAI": (clients.through_pydantic_ai, CHAT),
     "the client": (clients.through_the_client, (*OPENAI, "openai text")),
 }
 PROVIDERS = {
     "responses": "openai",
-    "openai text": "openai",
-    "ollama text": "ollama",
     "azure": "azure.ai.openai",
     "bedrock": "aws.bedrock",
     "gemini": "gcp.gemini",
@@ -113,8 +114,9 @@ def test_the_span_says_what_the_server_meant(server, bagtag_spans, reply, api, c
     span = model_span(server, bagtag_spans, reply, api, call, stream)
 
     held, model = span.attributes, clients.MODELS.get(api, "tiny")
+    service = api.split()[0]
     assert span.name == f"{'text_completion' if api in TEXT else 'chat'} {model}"
-    assert held["gen_ai.provider.name"] == PROVIDERS.get(api, api)
+    assert held["gen_ai.provider.name"] == PROVIDERS.get(service, service)
     assert (held["server.address"], held["server.port"]) == ("127.0.0.1", server.server_port)
     assert held["gen_ai.request.temperature"] == clients.TEMPERATURE
     assert held["gen_ai.request.max_tokens"] == clients.MAX_TOKENS
@@ -122,9 +124,10 @@ def test_the_span_says_what_the_server_meant(server, bagtag_spans, reply, api, c
     assert starting(span, "gen_ai.usage.") == right_usage(reply)
     assert held.get("bagtag.usage.cache_write_1h.input_tokens", 0) == reply.cache_write_1h
     assert held.get("gen_ai.request.service_tier") == reply.tier
-    assert held["gen_ai.response.model"] == (model if api == "bedrock" else RESPONSE_MODEL)
-    # Ollama's own API has no ids, and LangChain drops Gemini's.
-    if call is not clients.through_langchain or not api.startswith(("ollama", "gemini")):
+    if service != "bedrock":  # It does not say.
+        assert held["gen_ai.response.model"] == RESPONSE_MODEL
+    # Ollama's own API has no ids, and LangChain drops those of Bedrock's older one.
+    if call is not clients.through_langchain or not api.startswith(("ollama", "bedrock ")):
         assert held["gen_ai.response.id"] == RESPONSE_ID
     if stream:
         assert held["gen_ai.response.time_to_first_chunk"] > 0

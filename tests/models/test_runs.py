@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.structured_output import ToolStrategy
 from langchain_core.documents import Document
 from langchain_core.language_models import FakeListLLM
 from langchain_core.output_parsers import StrOutputParser
@@ -16,6 +17,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
+from pydantic import BaseModel
 from pydantic_ai import (
     Agent,
     DeferredToolResults,
@@ -125,7 +127,7 @@ def test_a_run_has_the_new_question_and_the_reply(framework, bagtag_spans):
         assert said(run, "output") == [("assistant", "the answer is done")]
 
 
-@pytest.mark.parametrize("way", WAYS.keys() - {"batch"})
+@pytest.mark.parametrize("way", ["invoke", "ainvoke", "stream", "bound"])
 def test_a_chain_has_its_question_and_reply_without_the_history(way, bagtag_spans):
     bagtag.setup(capture_content=True)
     WAYS[way](CHAIN, {"question": "Where is 7?", "history": [{"role": "user", "content": "earlier"}]}, {})
@@ -184,6 +186,16 @@ def test_an_approvals_decision_is_recorded_with_content_off(decision, bagtag_spa
     assert "private" not in everything_in(bagtag_spans)
 
 
+async def test_a_decision_within_a_run_is_recorded_too(bagtag_spans):
+    from pydantic_ai.capabilities import HandleDeferredToolCalls
+
+    def deny(ctx, requests):
+        return DeferredToolResults(approvals={call.tool_call_id: False for call in requests.approvals})
+
+    await approvals.pydantic_agent().run("Hi", capabilities=[HandleDeferredToolCalls(deny)])
+    assert values(bagtag_spans.runs, "bagtag.approval.decisions") == {("rejected",)}
+
+
 def run_agents(model_for_langchain, model_for_pydantic_ai):
     create_agent(model_for_langchain, [find_order]).invoke(ASK)
     asyncio.run(Agent(model_for_pydantic_ai, tools=[find_order]).run("Hi"))
@@ -215,6 +227,34 @@ async def test_the_call_that_uses_up_the_retries_has_a_span_too(bagtag_spans):
     with suppress(Exception):
         await Agent(pydantic_ai_model(Call("find_parcel")), name="a", tools=[find_order]).run("Hi")
     assert errors(bagtag_spans) == ["invoke_agent a", *["execute_tool find_parcel"] * 2]
+
+
+class Order(BaseModel):
+    number: int
+
+
+def test_a_structured_output_that_is_sent_back_has_a_failed_span(bagtag_spans):
+    script = Call("Order", number="seven"), Call("Order", number=7)
+    create_agent(langchain_model(*script), response_format=ToolStrategy(Order)).invoke(ASK)
+    asyncio.run(Agent(pydantic_ai_model(*script), output_type=ToolOutput(Order, name="Order")).run("Hi"))
+    assert (errors(bagtag_spans), outcomes(bagtag_spans)) == (["execute_tool Order"] * 2, ["completed"] * 2)
+
+
+async def test_an_output_validator_that_asks_again_has_a_failed_span(bagtag_spans):
+    agent = Agent(pydantic_ai_model(*(Call("final_result", number=n) for n in (0, 7))), output_type=Order)
+
+    @agent.output_validator
+    def must_exist(order: Order) -> Order:
+        if not order.number:
+            raise ModelRetry("No such order")
+        return order
+
+    await agent.run("Hi")
+    assert (
+        [span.name for span in bagtag_spans.named("execute_tool")]
+        == errors(bagtag_spans)
+        == ["execute_tool must_exist"]
+    )
 
 
 def test_errors_that_a_chain_returns_fail_its_run(bagtag_spans):

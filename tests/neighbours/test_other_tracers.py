@@ -18,6 +18,7 @@ from tests.support.processes import environment
 
 STOCK = "opentelemetry-instrumentation-"
 BOTH = "langchain_agents pydantic_ai_agents"
+ALL = f"{BOTH} direct_calls"
 
 # The steps that switch each one on, and the distribution that it needs.
 TRACERS = {
@@ -26,16 +27,16 @@ TRACERS = {
     "pydantic_ai, by agent": ("pydantic_ai_each", "pydantic-ai-slim"),
     "pydantic_ai, in a fallback": ("pydantic_ai_inner", "pydantic-ai-slim"),
     "logfire": (f"logfire_keeping_sessions logfire_frameworks {BOTH}", "logfire"),
-    "logfire, client": (f"logfire_keeping_sessions logfire_openai {BOTH}", "logfire"),
+    "logfire, client": (f"logfire_keeping_sessions logfire_openai {ALL}", "logfire"),
     "langfuse": ("langfuse", "langfuse"),
-    "langfuse, client": (f"langfuse_openai {BOTH}", "langfuse"),
+    "langfuse, client": (f"langfuse_openai {ALL}", "langfuse"),
     "openinference": (f"openinference {BOTH}", "openinference-instrumentation-langchain"),
-    "openinference, client": (f"openinference_openai {BOTH}", "openinference-instrumentation-openai"),
+    "openinference, client": (f"openinference_openai {ALL}", "openinference-instrumentation-openai"),
     "opentelemetry": ("genai_langchain langchain_agents", f"{STOCK}genai-langchain"),
-    "opentelemetry, client": (f"genai_openai {BOTH}", f"{STOCK}genai-openai"),
-    "opentelemetry, client v2": (f"openai_v2 {BOTH}", f"{STOCK}openai-v2"),
+    "opentelemetry, client": (f"genai_openai {ALL}", f"{STOCK}genai-openai"),
+    "opentelemetry, client v2": (f"openai_v2 {ALL}", f"{STOCK}openai-v2"),
     "openllmetry": ("openllmetry langchain_agents", f"{STOCK}langchain"),
-    "openllmetry, client": (f"openllmetry_openai {BOTH}", f"{STOCK}openai"),
+    "openllmetry, client": (f"openllmetry_openai {ALL}", f"{STOCK}openai"),
 }
 
 
@@ -119,8 +120,9 @@ def test_each_request_is_one_tree_in_which_nothing_is_doubled(serve, tracer, ord
 
     assert {span["scope"] for span in got.spans} - {"bagtag", "application", "fastapi"}
     for request_id, spans in by_request(got.spans).items():
-        models, tools = (1, 0) if request_id.startswith("bare") else (2, 1)
-        expected = {"traces": 1, "roots": 1, "runs": 1, "models": models, "tools": tools, "errors": 0}
+        models, tools = (1, 0) if request_id.startswith(("bare", "direct")) else (2, 1)
+        runs = 0 if request_id.startswith("direct") else 1  # The other tracer has the whole of such a call.
+        expected = {"traces": 1, "roots": 1, "runs": runs, "models": models, "tools": tools, "errors": 0}
         assert shape(spans) == expected | {"who": {("u-123", "s-456")}}, request_id
         summary = query.lookup(request_id, url=got.store).summary
         tokens = (models * INPUT_TOKENS, models * OUTPUT_TOKENS)
@@ -132,7 +134,9 @@ def test_each_request_is_one_tree_in_which_nothing_is_doubled(serve, tracer, ord
         assert got.langfuse.orphans == []
         assert len({span["span_id"] for span in got.langfuse.spans}) == len(got.langfuse.spans)
         for request_id, spans in by_request(got.langfuse.spans).items():
-            assert shape(spans)["models"] == (1 if request_id.startswith("bare") else 2), request_id
+            assert shape(spans)["models"] == (1 if request_id.startswith(("bare", "direct")) else 2), (
+                request_id
+            )
 
 
 def test_logfire_scrubs_the_session_id_only_from_what_it_exports(serve):

@@ -2,6 +2,7 @@
 
 import logging
 
+import openai
 from opentelemetry import trace
 
 from tests.support.frameworks import QUESTION, LangChain, LangGraph, PydanticAI
@@ -36,6 +37,33 @@ class Bare(LangChain):
 
     def text_of(self, chunk):
         return chunk.text
+
+
+class Direct:
+    """The `openai` client with no framework around it."""
+
+    def __init__(self, url):
+        self.where = {"base_url": url, "api_key": "none"}
+        self.ask = {"model": "tiny", "messages": [{"role": "user", "content": QUESTION}]}
+        self.streamed = self.ask | {"stream": True, "stream_options": {"include_usage": True}}
+
+    def run(self):
+        return openai.OpenAI(**self.where).chat.completions.create(**self.ask).choices[0].message.content
+
+    async def arun(self):
+        async with openai.AsyncOpenAI(**self.where) as client:
+            return (await client.chat.completions.create(**self.ask)).choices[0].message.content
+
+    def stream(self):
+        return openai.OpenAI(**self.where).chat.completions.create(**self.streamed)
+
+    async def astream(self):
+        async with openai.AsyncOpenAI(**self.where) as client:
+            async for chunk in await client.chat.completions.create(**self.streamed):
+                yield chunk
+
+    def text_of(self, chunk):
+        return "".join(choice.delta.content or "" for choice in chunk.choices)
 
 
 class Agents(dict):
@@ -88,6 +116,10 @@ def langchain_agents(app, agents):
 
 def pydantic_ai_agents(app, agents):
     agents["pydantic_ai"] = agents.pydantic_ai
+
+
+def direct_calls(app, agents):
+    agents["direct"] = lambda: Direct(agents.url)
 
 
 def stock(app, agents):

@@ -19,7 +19,7 @@ _OWN_TAGS = (
     *("branch:", "condition:"),
 )
 _OWN_KEY_PREFIXES = ("ls_", "lc_", "langgraph_", "langfuse_", "langsmith_", "checkpoint_", "__")
-_OWN_KEYS = frozenset({"thread_id", "run_id", "assistant_id", "graph_id", "run_attempt"})
+_OWN_KEYS = frozenset({"model", "thread_id", "run_id", "assistant_id", "graph_id", "run_attempt"})
 _NODES_OF_AN_AGENT = ("model", "tools")
 
 
@@ -69,25 +69,17 @@ def _is_own_tag(tag: object) -> bool:
 
 
 def _callers_metadata(config: Config) -> dict[str, Any]:
-    metadata = config.get("metadata")
+    metadata, configurable = config.get("metadata"), config.get("configurable") or {}
     found: dict[str, Any] = {}
     for key, value in metadata.items() if isinstance(metadata, Mapping) else ():
         if key in ("langfuse_user_id", "langfuse_session_id", "langfuse_tags"):
             found[key] = value
         elif not isinstance(key, str) or key in _OWN_KEYS or key.startswith(_OWN_KEY_PREFIXES):
             continue
-        elif isinstance(value, (str, int, float)) and not _is_from_configurable(config, key, value):
+        # The frameworks copy parts of `configurable`, which may hold secrets, into the metadata.
+        elif isinstance(value, (str, int, float)) and configurable.get(key) is not value:
             found[key] = value
     return found
-
-
-def _is_from_configurable(config: Config, key: str, value: object) -> bool:
-    """The frameworks copy parts of `configurable`, which may hold secrets, into the metadata."""
-    configurable = config.get("configurable")
-    if configurable is None:
-        # A model's `generate` is given the copy, and not its source.
-        return key == "model" and "run_id" in config
-    return configurable.get(key) is value
 
 
 def _is_an_untrusted_claim() -> bool:

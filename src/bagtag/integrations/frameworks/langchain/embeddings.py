@@ -28,7 +28,7 @@ def install(patches: Patches) -> None:
 def _install(patches: Patches) -> None:
     base = sys.modules[_MODULE].Embeddings
 
-    def init_subclass(cls: type, **options: Any) -> None:
+    def init_subclass(cls: type[Any], /, **options: Any) -> None:
         super(base, cls).__init_subclass__(**options)
         with _guard:
             _hook(patches, base, cls)

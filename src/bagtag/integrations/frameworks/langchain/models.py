@@ -9,6 +9,7 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 
 from bagtag.compat.patching import Patches
 from bagtag.context.scope import Snapshot
+from bagtag.guard import Guard
 from bagtag.integrations.frameworks.langchain.config import (
     Config,
     common_to,
@@ -18,7 +19,7 @@ from bagtag.integrations.frameworks.langchain.config import (
 )
 from bagtag.integrations.frameworks.langchain.messages import read_message
 from bagtag.integrations.frameworks.langchain.other_tracers import callbacks_in, traced_elsewhere
-from bagtag.integrations.frameworks.langchain.replies import Reply
+from bagtag.integrations.frameworks.langchain.replies import Reply, TextReply
 from bagtag.integrations.frameworks.langchain.requests import Operation, names_of, read_request
 from bagtag.integrations.frameworks.model_apis.fields import get
 from bagtag.tracing import wrappers
@@ -28,11 +29,14 @@ from bagtag.tracing.wrappers import Args, Kwargs, Wrapper, argument
 
 _CHAT = "langchain_core.language_models.chat_models"
 _TEXT = "langchain_core.language_models.llms"
+_GEMINI = "langchain_google_genai.chat_models"
+_guard = Guard("following a text model")
 
 
 def install(patches: Patches) -> None:
     patches.after_import(_CHAT, partial(_install_chat, patches))
     patches.after_import(_TEXT, partial(_install_text, patches))
+    patches.after_import(_GEMINI, partial(patches.wrap, f"{_GEMINI}:_response_to_result", _note_gemini_id))
 
 
 def _install_chat(patches: Patches) -> None:
@@ -56,8 +60,10 @@ def _install_text(patches: Patches) -> None:
         wrappers.trace(patches, f"{cls}.{prefix}generate", _begin_text)
         begin = partial(_begin_stream, "text_completion", prefix == "a")
         wrappers.trace(patches, f"{cls}.{prefix}stream", begin)
-    for manager in ("CallbackManagerForLLMRun", "AsyncCallbackManagerForLLMRun"):
-        patches.wrap(f"langchain_core.callbacks.manager:{manager}.on_llm_end", _note_text_result)
+    for manager in ("CallbackManager", "AsyncCallbackManager"):
+        wrappers.trace(
+            patches, f"langchain_core.callbacks.manager:{manager}.on_llm_start", _begin_text_callbacks
+        )
 
 
 def _start(model: Any, request: ModelRequest, config: Config | None, elsewhere: bool) -> ModelCall:
@@ -68,8 +74,8 @@ def _start(model: Any, request: ModelRequest, config: Config | None, elsewhere: 
         own_run=own_run(request.model, config, streaming=request.streaming),
         traced_elsewhere=elsewhere,
     )
-    call.detail = reply = Reply(call)
-    call.read_result = reply.read
+    call.detail = reply = Reply(call) if request.operation == "chat" else TextReply(call)
+    call.read_result, call.on_end = reply.read, reply.stop_listening
     return call
 
 
@@ -119,30 +125,29 @@ def _begin_text(model: Any, args: Args, kwargs: Kwargs) -> ModelCall | None:
         callbacks = callbacks[0]
     if isinstance(kwargs.get("metadata"), list):
         parts = {name: kwargs.get(name) or [None] * len(prompts) for name in ("run_name", "tags", "metadata")}
-        config = kwargs | dict(
-            common_to([dict(zip(parts, each, strict=True)) for each in zip(*parts.values(), strict=False)])
-        )
+        configs = [dict(zip(parts, each, strict=True)) for each in zip(*parts.values(), strict=False)]
+        config = {**kwargs, **common_to(configs)}
     settings = {**kwargs, "stop": argument(args, kwargs, 1, "stop")}
     metadata = _metadata(model, config, kwargs)
     request = read_request(model, "text_completion", metadata, settings, Messages(prompts, read_message))
-    call = _start(model, request, config, traced_elsewhere(callbacks, model.callbacks))
-    call.read_result = partial(_read_text_result, call.detail)
-    return call
+    return _start(model, request, config, traced_elsewhere(callbacks, model.callbacks))
 
 
-def _read_text_result(reply: Reply, result: Any) -> Any:
-    response = reply.read(result)
-    # LangChain starts no run for the prompts that its cache answers.
-    response.from_cache = result is not None and not result.run
-    return response
+class _NewManagers:
+    """Hands the run managers that `on_llm_start` makes to the text model's call."""
+
+    def __init__(self, reply: TextReply) -> None:
+        self._reply = reply
+
+    def end(self, error: BaseException | None = None, result: Any = None) -> None:
+        with _guard:
+            for manager in result or ():
+                self._reply.listen_to(manager)
 
 
-def _note_text_result(wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
-    """A text model streams bare strings. Its finish reason and usage go only to its callbacks."""
-    call = current_model_call()
-    if call is not None and call.request.operation == "text_completion" and isinstance(call.detail, Reply):
-        call.detail.result = argument(args, kwargs, 0, "response")
-    return wrapped(*args, **kwargs)
+def _begin_text_callbacks(manager: Any, args: Args, kwargs: Kwargs) -> _NewManagers | None:
+    reply = get(current_model_call(), "detail")
+    return _NewManagers(reply) if isinstance(reply, TextReply) else None
 
 
 def _begin_stream(
@@ -168,6 +173,15 @@ def _begin_stream(
     call = _start(model, request, config, traced_elsewhere(*callbacks_in(config), model.callbacks))
     call.on_chunk = call.detail.add
     return call
+
+
+def _note_gemini_id(wrapped: Any, _: None, args: Args, kwargs: Kwargs) -> Any:
+    reply = get(current_model_call(), "detail")
+    if isinstance(reply, Reply) and (
+        response_id := get(argument(args, kwargs, 0, "response"), "response_id")
+    ):
+        reply.dropped["id"] = response_id
+    return wrapped(*args, **kwargs)
 
 
 def _note_events(wrapped: Any, model: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -55,8 +55,7 @@ def _fingerprint(messages: Sequence[Any]) -> int:
 def link(request: ModelRequest, metadata: Mapping[str, Any] | None) -> None:
     """Name the managed prompt in `request`, if a template or the call's own `metadata` has one."""
     prompt = metadata.get(_KEY) if metadata else None
-    run = current_run()
-    if _prompts_by_run and run in _prompts_by_run and request.messages is not None:
+    if _prompts_by_run and (run := current_run()) and run in _prompts_by_run and request.messages is not None:
         sent = request.messages.items
         prompt = _prompts_by_run[run].get(_fingerprint(sent() if callable(sent) else sent), prompt)
     # A fallback is the application's own text, used when the managed prompt could not be fetched.

@@ -5,229 +5,226 @@ from typing import Any
 
 from bagtag.context.streams import OnChunk
 from bagtag.integrations.frameworks.langchain import messages
+from bagtag.integrations.frameworks.langchain.usage import Counts, read_streamed_usage, read_usage, unrepeated
 from bagtag.integrations.frameworks.model_apis import blocks
-from bagtag.integrations.frameworks.model_apis.fields import (
-    count,
-    finish_reason,
-    get,
-    text,
-    total,
-    total_usage,
-)
+from bagtag.integrations.frameworks.model_apis.fields import count, finish_reason, get, total_usage
 from bagtag.integrations.frameworks.openai import chat
-from bagtag.integrations.frameworks.openai.usage import read_usage
+from bagtag.integrations.frameworks.openai import usage as openai_usage
 from bagtag.tracing.operations import ModelCall
 from bagtag.tracing.records import Message, ModelResponse, Usage
 
+Metadata = dict[str, Any]
+
 _FINISH_KEYS = ("normalized_finish_reason", "done_reason", "finish_reason", "stop_reason", "stopReason")
-_PRICED_TIERS = ("priority", "flex")
 _MADE_UP_IDS = ("lc_", "run-")
 
 
 class Reply:
-    """Collects what one model call says."""
-
-    __slots__ = ("_call", "_chunks", "_has_begun", "_infos", "result")
+    """Collects what one call of a chat model says."""
 
     def __init__(self, call: ModelCall) -> None:
         self._call = call
-        self._chunks: list[Any] = []
-        self._infos: list[Mapping[str, Any]] = []
         self._has_begun = False
-        self.result: Any = None
-        """For a stream, the result that LangChain gives its callbacks."""
+        self._yielded: list[Any] = []
+        """The messages, or for a text model the strings, that its stream gave."""
+        self._announced: list[Any] = []
+        """The generation chunks that it gave to its run manager."""
+        self.dropped: Metadata = {}
+        """What the provider said, and its LangChain package leaves out."""
+        self._replaced: list[tuple[Any, Iterable[str]]] = []
 
     def add(self, chunk: Any) -> OnChunk | None:
-        """Take a chunk. Once one has held something, the rest go straight to the list."""
-        self._chunks.append(chunk)
-        if not _holds_something(chunk):
-            return None
-        self._begin()
-        return self._chunks.append
+        """Take a stream's chunk. Once one has held something, the rest go straight to the list."""
+        self._yielded.append(chunk)
+        return self._yielded.append if self._begins_with(chunk) else None
 
-    def _begin(self) -> None:
-        self._has_begun = True
-        self._call.first_chunk()
+    def _begins_with(self, chunk: Any) -> bool:
+        if _holds_something(chunk):
+            self._has_begun = True
+            self._call.first_chunk()
+        return self._has_begun
 
-    def listen_to(self, run_manager: Any) -> None:
+    def listen_to(self, manager: Any) -> None:
         """A model may stream within `invoke`, and then tells only its run manager of each chunk."""
-        on_token, on_event = run_manager.on_llm_new_token, run_manager.on_stream_event
-        keep = self._chunks.append
+        cls, keep = type(manager), self._announced.append
+        announce = cls.on_llm_new_token
 
         def on_llm_new_token(token: Any = "", *, chunk: Any = None, **kwargs: Any) -> Any:
-            if chunk is not None:
-                keep(message := getattr(chunk, "message", token))
-                if chunk.generation_info:
-                    self._infos.append(chunk.generation_info)
-            if not self._has_begun and _holds_something(token if chunk is None else message):
-                self._begin()
-            return on_token(token, chunk=chunk, **kwargs)
+            keep(chunk)
+            if not self._has_begun:
+                self._begins_with(getattr(chunk, "message", token))
+            return announce(manager, token, chunk=chunk, **kwargs)
 
         def on_stream_event(event: Any, *args: Any, **kwargs: Any) -> Any:
             if get(event, "event") == "content-block-delta":
-                self._begin()
-                vars(run_manager).pop("on_stream_event", None)
-            return on_event(event, *args, **kwargs)
+                self._call.first_chunk()
+                vars(manager).pop("on_stream_event", None)
+            return cls.on_stream_event(manager, event, *args, **kwargs)
 
-        vars(run_manager).update(on_llm_new_token=on_llm_new_token, on_stream_event=on_stream_event)
+        def get_sync() -> Any:
+            """A model with no async code of its own runs on a thread, with this manager."""
+            self.listen_to(for_the_thread := cls.get_sync(manager))
+            return for_the_thread
 
-        def stop_listening(_: object) -> None:
-            vars(run_manager).pop("on_llm_new_token", None)
-            vars(run_manager).pop("on_stream_event", None)
+        self._replace(manager, on_llm_new_token=on_llm_new_token, on_stream_event=on_stream_event)
+        if hasattr(cls, "get_sync"):
+            self._replace(manager, get_sync=get_sync)
 
-        self._call.on_end = stop_listening
+    def _replace(self, manager: Any, **methods: Any) -> None:
+        vars(manager).update(methods)
+        self._replaced.append((manager, methods))
+
+    def stop_listening(self, _: object) -> None:
+        while self._replaced:
+            manager, names = self._replaced.pop()
+            for name in names:
+                vars(manager).pop(name, None)
 
     def read(self, result: Any) -> ModelResponse:
         """`result` is a `ChatResult` or an `LLMResult`, or `None` after a stream or a failure."""
+        if result is not None:
+            return self._read_result(result)
         # OpenAI's client raises when a structured reply is cut short, and the tokens were billed.
         if (completion := get(self._call.error, "completion")) is not None:
             return chat.read_response(completion)
-        metadata: dict[str, Any] = {}
-        usages = []
-        for info in self._infos:
-            metadata |= info
-        for chunk in self._chunks:
-            if not isinstance(chunk, str):
-                fields = chunk.__dict__
-                if fields["response_metadata"]:
-                    metadata |= fields["response_metadata"]
-                if fields.get("usage_metadata"):
-                    usages.append(fields["usage_metadata"])
-        result = result or self.result
-        if result is None:
-            return _read_chunks(self._chunks, metadata, usages)
-        return _read_result(result, metadata, usages)
+        chunks = self._yielded or [get(chunk, "message") or chunk.text for chunk in self._announced if chunk]
+        if not chunks:
+            return ModelResponse()
+        metadata, counts = self._read_chunks()
+        reason = _finish_reason(metadata, chunks)
+        response = _response(metadata, chunks[-1], [reason])
+        response.usage = read_streamed_usage(counts)
+        response.messages = lambda: [_as_reply(messages.joined(chunks), reason)]
+        return response
+
+    def _read_chunks(self) -> tuple[Metadata, list[Counts]]:
+        """The latest metadata, and each chunk's usage. LangChain adds up even a repeated chunk."""
+        metadata = self.dropped.copy()
+        chunks = []
+        for generation in filter(None, self._announced):
+            fields = generation.__dict__
+            if fields["generation_info"]:
+                metadata |= fields["generation_info"]
+            if "message" in fields:
+                chunks.append(fields["message"])
+        if self._yielded and not isinstance(self._yielded[0], str):
+            chunks = self._yielded
+        counts = []
+        for chunk in chunks:
+            fields = chunk.__dict__
+            if fields["response_metadata"]:
+                metadata |= fields["response_metadata"]
+            if fields.get("usage_metadata"):
+                counts.append(fields["usage_metadata"])
+        return metadata, counts
+
+    def _read_result(self, result: Any) -> ModelResponse:
+        streamed, counts = self._read_chunks()
+        said, details = [], []
+        for generation in _generations(result):
+            message = generation.__dict__.get("message")
+            said.append(generation.text if message is None else message)
+            own = {} if message is None else message.response_metadata
+            details.append({**(generation.generation_info or {}), **own, **streamed})
+        if not said:
+            return ModelResponse()
+        reasons = [_finish_reason(each, [message]) for each, message in zip(details, said, strict=True)]
+        metadata = {**(result.llm_output or {}), **details[0]}
+        response = _response(metadata, said[0], reasons)
+        response.messages = lambda: map(_as_reply, said, reasons)
+
+        # Each choice has the usage of the whole request.
+        reported = get(said[0], "usage_metadata")
+        if counts and (not reported or len(unrepeated(counts)) < len(counts)):
+            response.usage = read_streamed_usage(counts)
+        elif reported:
+            response.usage = read_usage(reported)
+            response.from_cache = reported.get("total_cost") == 0  # This is how LangChain marks a cache hit.
+        else:
+            response.usage = openai_usage.read_usage(metadata.get("token_usage") or metadata.get("usage"))
+        return response
+
+
+class TextReply(Reply):
+    """A text model gives bare strings. Its finish reason and usage often go only to its run manager."""
+
+    def __init__(self, call: ModelCall) -> None:
+        super().__init__(call)
+        self._results: list[Any] = []
+
+    def listen_to(self, manager: Any) -> None:
+        def on_llm_end(response: Any, **kwargs: Any) -> Any:
+            self._results.append(response)
+            return type(manager).on_llm_end(manager, response, **kwargs)
+
+        super().listen_to(manager)
+        self._replace(manager, on_llm_end=on_llm_end)
+
+    def read(self, result: Any) -> ModelResponse:
+        response = super().read(result or next(reversed(self._results), None))
+        # These results are of the prompts that were sent. LangChain's cache answered any others.
+        response.usage = response.usage or total_usage(map(_usage_of_text, self._results))
+        response.from_cache = result is not None and not result.run
+        if not any(response.finish_reasons):
+            reasons = (_finish_reason(each.llm_output or {}, ()) for each in self._results)
+            response.finish_reasons = [*filter(None, reasons)] or response.finish_reasons
+        return response
+
+
+def _usage_of_text(result: Any) -> Usage | None:
+    for generation in _generations(result):
+        info = generation.generation_info or {}
+        if info.get("usage_metadata"):  # Gemini and Bedrock.
+            return read_usage(info["usage_metadata"])
+        if "eval_count" in info:  # Ollama.
+            return Usage(count(info, "prompt_eval_count"), count(info, "eval_count"))
+    return openai_usage.read_usage(get(result.llm_output, "usage"))
+
+
+def _generations(result: Any) -> list[Any]:
+    """An `LLMResult` has a list of them for each prompt."""
+    generations: list[Any] = result.generations
+    if generations and isinstance(generations[0], list):
+        return [generation for group in generations for generation in group]
+    return generations
 
 
 def _holds_something(chunk: Any) -> bool:
     if isinstance(chunk, (str, list)):
         return bool(blocks.parts(chunk))
     return bool(
-        get(chunk, "tool_call_chunks")
+        blocks.parts(get(chunk, "content"))
+        or get(chunk, "tool_call_chunks")
         or get(chunk, "additional_kwargs", "reasoning_content")
-        or blocks.parts(get(chunk, "content"))
     )
 
 
-def _read_chunks(chunks: list[Any], metadata: dict[str, Any], usages: list[Any]) -> ModelResponse:
-    if not chunks:
-        return ModelResponse()
-    reason = _finish_reason(metadata, reversed(chunks))
-    response = _response(metadata, chunks[-1], _streamed_usage(usages), [reason])
-    response.messages = lambda: [_as_reply(messages.joined(chunks), reason)]
-    return response
-
-
-def _read_result(result: Any, streamed: dict[str, Any], usages: list[Any]) -> ModelResponse:
-    """`streamed` and `usages` are from the chunks. LangChain's sum of those is wrong if any is repeated."""
-    groups = [each if isinstance(each, list) else [each] for each in result.generations]
-    generations = [generation for group in groups for generation in group]
-    if not generations:
-        return ModelResponse()
-    said = [generation.__dict__.get("message", generation.text) for generation in generations]
-    details = [
-        {**(generation.generation_info or {}), **(get(message, "response_metadata") or {}), **streamed}
-        for generation, message in zip(generations, said, strict=True)
-    ]
-    reasons = [_finish_reason(each, [message]) for each, message in zip(details, said, strict=True)]
-    metadata = {**(result.llm_output or {}), **details[0]}
-
-    # Each choice has the usage of the whole request.
-    reported = get(said[0], "usage_metadata")
-    if len(_unrepeated(usages)) < len(usages):
-        usage = _streamed_usage(usages)
-    elif reported:
-        usage = _read_usage(reported)
-    else:
-        usage = read_usage(metadata.get("token_usage") or metadata.get("usage")) or _ollama_usage(details)
-    response = _response(metadata, said[0], usage, reasons)
-    # This is how LangChain marks a reply from its own cache.
-    response.from_cache = get(reported, "total_cost") == 0
-    response.messages = lambda: map(_as_reply, said, reasons)
-    return response
-
-
-def _response(
-    metadata: dict[str, Any], message: Any, usage: Usage | None, reasons: list[str | None]
-) -> ModelResponse:
-    message_id = text(message, "id")
-    return ModelResponse(
+def _response(metadata: Metadata, message: Any, reasons: list[str | None]) -> ModelResponse:
+    response = ModelResponse(
         model=metadata.get("model_name") or metadata.get("model"),
-        id=(
-            metadata.get("id")
-            or metadata.get("response_id")
-            or get(metadata, "ResponseMetadata", "RequestId")
-            or (None if message_id.startswith(_MADE_UP_IDS) else message_id)
-        ),
+        id=metadata.get("id") or metadata.get("response_id"),
         finish_reasons=reasons,
-        usage=usage,
-        service_tier=(
-            metadata.get("service_tier")
-            or get(metadata, "usage", "service_tier")
-            or get(metadata, "serviceTier", "type")
-        ),
+        service_tier=metadata.get("service_tier"),
     )
+    if "ResponseMetadata" in metadata:  # Bedrock.
+        response.id = get(metadata, "ResponseMetadata", "RequestId")
+        response.service_tier = get(metadata, "serviceTier", "type")
+    message_id = getattr(message, "id", None)
+    if not response.id and message_id and not message_id.startswith(_MADE_UP_IDS):
+        response.id = message_id
+    return response
 
 
 def _finish_reason(metadata: Mapping[str, Any], pieces: Iterable[Any]) -> str | None:
-    word = next(filter(None, (text(metadata, key) for key in _FINISH_KEYS)), None)
-    calls_tools = any(not isinstance(piece, str) and piece.__dict__.get("tool_calls") for piece in pieces)
-    return finish_reason(word, calls_tools=calls_tools)
+    for key in _FINISH_KEYS:
+        word = metadata.get(key)
+        if word and isinstance(word, str):
+            return finish_reason(
+                word, calls_tools=any(getattr(piece, "tool_calls", None) for piece in pieces)
+            )
+    return None
 
 
 def _as_reply(said: Any, reason: str | None) -> Message:
-    return Message(
-        "assistant", blocks.parts(said) if isinstance(said, str) else messages.parts_of(said), reason
-    )
-
-
-def _unrepeated(usages: list[Any]) -> list[Any]:
-    """LangChain means each chunk's usage as an addition, but many servers send the totals so far.
-
-    The input is billed once, so a chunk that counts all of it again replaces the chunks before it.
-    """
-    kept: list[Any] = []
-    input_so_far = 0
-    for usage in usages:
-        input_tokens = count(usage, "input_tokens") or 0
-        if input_tokens and input_tokens == input_so_far:
-            kept = [usage]
-        else:
-            kept.append(usage)
-            input_so_far += input_tokens
-    return kept
-
-
-def _streamed_usage(usages: list[Any]) -> Usage | None:
-    return total_usage(map(_read_usage, _unrepeated(usages)))
-
-
-def _read_usage(usage: Mapping[str, Any]) -> Usage:
-    read, written = usage.get("input_token_details"), usage.get("output_token_details")
-    # Where writes are counted by how long they are kept, the plain count may be zero.
-    for_an_hour = count(read, "ephemeral_1h_input_tokens")
-    by_lifetime = total(count(read, "ephemeral_5m_input_tokens"), for_an_hour)
-    return Usage(
-        input_tokens=count(usage, "input_tokens"),
-        output_tokens=count(usage, "output_tokens"),
-        cache_read_tokens=_in_any_tier(read, "cache_read"),
-        cache_write_tokens=by_lifetime or _in_any_tier(read, "cache_creation"),
-        reasoning_tokens=_in_any_tier(written, "reasoning"),
-        cache_write_1h_tokens=for_an_hour,
-    )
-
-
-def _in_any_tier(details: object, name: str) -> int | None:
-    """For OpenAI's other prices, LangChain puts the tier before the name."""
-    if not details:
-        return None
-    return total(count(details, name), *(count(details, f"{tier}_{name}") for tier in _PRICED_TIERS))
-
-
-def _ollama_usage(details: list[dict[str, Any]]) -> Usage | None:
-    """Ollama's text model makes a request for each prompt, and leaves the counts in its own words."""
-    return total_usage(
-        Usage(count(each, "prompt_eval_count"), count(each, "eval_count"))
-        for each in details
-        if "eval_count" in each
-    )
+    parts = blocks.parts(said) if isinstance(said, str) else messages.parts_of(said)
+    return Message("assistant", parts, reason)

@@ -91,7 +91,7 @@ def _messages_in(outputs: list[Any]) -> Iterator[ToolMessage]:
                 yield message
 
 
-def record_refusal(call: Any, error_type: str, config: Any = None) -> None:
+def record_refusal(call: Any, error: BaseException | str, config: Any = None) -> None:
     """Give a failed span to a model's tool call that no tool will ever get."""
     config = config or enclosing_config()
     refused = ToolCall(
@@ -100,7 +100,7 @@ def record_refusal(call: Any, error_type: str, config: Any = None) -> None:
         lambda: call.get("args"),
         node=agent_node(get(config, "metadata")),
     )
-    ToolExecution(refused).end(None, ToolResult(error=error_type))
+    ToolExecution(refused).end(None, ToolResult(error=error))
 
 
 def _begin_retrieval(retriever: Any, args: Args, kwargs: Kwargs) -> RetrievalCall:

@@ -10,8 +10,6 @@ class GraphRun:
     invoking: object
     """The graph, from the call of its `invoke` until that calls its `stream`."""
     is_agent: bool
-    saved: str | None = None
-    """The run's context, as it is written to each checkpoint."""
 
 
 def current_graph_run() -> Run | None:

@@ -1,5 +1,6 @@
 """Spans for a graph's nodes, and for the tool calls that an agent turns down."""
 
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage
@@ -11,22 +12,23 @@ from bagtag.integrations.frameworks.langchain import tools
 from bagtag.integrations.frameworks.langchain.other_tracers import traced_elsewhere
 from bagtag.integrations.frameworks.langgraph import conversation
 from bagtag.integrations.frameworks.langgraph.graph_run import current_graph_run
-from bagtag.integrations.frameworks.model_apis.fields import items
+from bagtag.integrations.frameworks.model_apis.fields import get, items
 from bagtag.tracing import wrappers
 from bagtag.tracing.operations import NodeStep, Run, current_run
 from bagtag.tracing.records import Node
 from bagtag.tracing.wrappers import Args, Kwargs
 
-_TOOL_NODE = "langgraph.prebuilt.tool_node"
 _guard = Guard("following a graph's node")
 
 
 def install(patches: Patches) -> None:
     for function in ("run_with_retry", "arun_with_retry"):
         wrappers.trace(patches, f"langgraph.pregel._runner:{function}", _begin)
-    patches.after_import(
-        _TOOL_NODE, lambda: patches.wrap(f"{_TOOL_NODE}:ToolNode._validate_tool_call", _note_unknown_tool)
-    )
+    for module, name, wrapper in (
+        ("langgraph.prebuilt.tool_node", "ToolNode._validate_tool_call", _note_unknown_tool),
+        ("langchain.agents.factory", "_handle_structured_output_error", _note_invalid_output),
+    ):
+        patches.after_import(module, partial(patches.wrap, f"{module}:{name}", wrapper))
 
 
 class _RunningNode:
@@ -73,3 +75,15 @@ def _note_unknown_tool(wrapped: Any, node: Any, args: Args, kwargs: Kwargs) -> A
         with _guard:
             tools.record_refusal(args[0], tools.UNKNOWN_TOOL)
     return refusal
+
+
+def _note_invalid_output(wrapped: Any, _: None, args: Args, kwargs: Kwargs) -> Any:
+    """An agent's structured output comes as a tool call. If that is invalid, the model is asked again."""
+    if current_run() is not None:
+        with _guard:
+            error = args[0]
+            names = get(error, "tool_names") or [get(error, "tool_name")]
+            for call in items(error, "ai_message", "tool_calls"):
+                if call["name"] in names:
+                    tools.record_refusal(call, error)
+    return wrapped(*args, **kwargs)

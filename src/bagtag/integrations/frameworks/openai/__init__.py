@@ -1,5 +1,6 @@
 """The `openai` client: chat completions, text completions, responses and embeddings."""
 
+import sys
 from typing import Any
 
 from bagtag.compat.patching import Patches
@@ -7,6 +8,7 @@ from bagtag.integrations.frameworks.model_apis import clients
 from bagtag.integrations.frameworks.model_apis.clients import Endpoint, Exchange
 from bagtag.integrations.frameworks.openai import chat, embeddings, responses
 from bagtag.tracing import wrappers
+from bagtag.tracing.operations import current_model_call
 from bagtag.tracing.wrappers import Args, Kwargs, argument
 
 _ENDPOINTS = {
@@ -28,6 +30,9 @@ def _begin(client: Any, args: Args, kwargs: Kwargs) -> Exchange | None:
     options = argument(args, kwargs, 1, "options")
     endpoint = _ENDPOINTS.get(options.url.partition("?")[0])
     if endpoint is None or not isinstance(options.json_data, dict):
+        return None
+    # Once it is imported, Langfuse's wrapper makes a span for every call, and never makes that current.
+    if "langfuse.openai" in sys.modules and current_model_call() is None:
         return None
     provider = "azure" if "AzureOpenAI" in type(client).__name__ else "openai"
     return clients.begin(clients.read_request(client, options, endpoint, provider), endpoint, "openai")
