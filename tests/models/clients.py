@@ -12,7 +12,7 @@ TOOL = {"name": "find_order", "description": "Find an order.", "parameters": SCH
 MODELS = {
     "bedrock": "amazon.nova-pro-v1:0",
     "bedrock invoke": "anthropic.claude-3-haiku-20240307-v1:0",
-    "bedrock text": "anthropic.claude-v2",
+    "bedrock text": "meta.llama3-8b-instruct-v1:0",
     **dict.fromkeys(("gemini", "gemini text"), "gemini-2.5-flash"),
 }
 """These clients need a name that they know. The others ask for `tiny`."""

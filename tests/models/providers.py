@@ -7,6 +7,7 @@ import zlib
 from base64 import b64encode
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 RESPONSE_ID, RESPONSE_MODEL = "reply-1", "tiny-0125"
@@ -308,15 +309,14 @@ def ollama(reply, stream, text_only=False):
 
 def bedrock_invoke(reply, stream, text_only=False):
     """Bedrock's older API passes on each model's own format, and counts the tokens beside it."""
+    if not stream and text_only:
+        return {"generation": reply.text, "stop_reason": reply.finish}
     if not stream:
         return anthropic(reply, False)
     *first, last = anthropic(reply, True)
     if text_only:
-        first = [{"completion": half, "stop_reason": None} for half in halves(reply.text)]
-        last = {
-            "completion": "",
-            "stop_reason": "max_tokens" if reply.finish == "length" else "stop_sequence",
-        }
+        first = [{"generation": half, "stop_reason": None} for half in halves(reply.text)]
+        last = {"generation": "", "stop_reason": reply.finish}
     counts = {
         "inputTokenCount": reply.uncached,
         "outputTokenCount": reply.output,
@@ -366,7 +366,7 @@ def _answer(reply, path, request):
             bedrock_invoke(reply, True, "prompt" in request)
         )
     formats = {
-        "/invoke": bedrock_invoke,
+        "/invoke": partial(bedrock_invoke, text_only="prompt" in request),
         "/chat/completions": openai_chat,
         "/completions": openai_text,
         "/responses": openai_responses,
