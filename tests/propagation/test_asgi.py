@@ -84,6 +84,7 @@ def build(request):
 
     instrumented = "stock" in kind or kind == "starlette-otel"
     build.server_span = instrumented or (kind != "starlette" and find_spec("fastapi.telemetry") is not None)
+    build.span_starts_first = build.server_span and kind in ("stock-outside", "mounted")
     with ExitStack() as stack:
         yield build
 
@@ -357,3 +358,10 @@ def test_a_middleware_keeps_its_baggage_filter(how):
     else:
         bagtag.shutdown()
     assert set(client.get("/", headers=CALLER).json()) == {"bagtag.request_id", "theirs"}
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_only_a_trusted_caller_can_switch_recording_off(bagtag_spans, build, trust):
+    build(trust=trust).get("/", headers={"traceparent": f"00-{TRACE_ID}-{'2' * 16}-00"})
+    # A server span that starts outside the app, or outside the app that has the middleware, cannot know yet.
+    assert bool(bagtag_spans.named("work")) is (not trust or build.span_starts_first)

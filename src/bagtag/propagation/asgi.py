@@ -59,7 +59,8 @@ async def serve(app: App, policy: Policy, scope: Message, receive: Receive, send
                 raise
             server.finish(None)
     finally:
-        server.edge.revoke()
+        if not server.edge.revoked:
+            server.edge.revoke()
         scope.pop(KEY, None)
 
 

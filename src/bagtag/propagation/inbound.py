@@ -98,7 +98,7 @@ class Inbound(State):
         self._believe(members)
         self._settle()
 
-        span = trace.get_current_span(base)
+        span: Any = base.get(SPAN_KEY)
         if is_first and getattr(span, "kind", None) is trace.SpanKind.SERVER:
             self.server_span = span
             stamp(span, self)

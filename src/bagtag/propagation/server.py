@@ -58,9 +58,10 @@ class Exchange:
         outer: Inbound | None = None,
     ) -> None:
         self.request = outer or Inbound(target)
-        self.scope: Scope = detached()
+        scope = None
         with _reading:
-            self.scope = self.request.read(headers, trusted=trusted, foundry=foundry)
+            scope = self.request.read(headers, trusted=trusted, foundry=foundry)
+        self.scope: Scope = scope or detached()
         self._method = target and target.method
         self.route: str | None = None
         self._started_at = time_ns()

@@ -8,9 +8,12 @@ from typing import Any
 
 from bagtag.compat.patching import Patches
 from bagtag.context.request import bind
+from bagtag.guard import Guard
 from bagtag.propagation import asgi, wsgi
 from bagtag.propagation.server import Exchange, note_error
 from bagtag.propagation.trust import AutomaticPolicy
+
+_guard = Guard("following a response")
 
 
 def install(patches: Patches) -> None:
@@ -58,11 +61,12 @@ async def _async_test_request(
 
 
 def _finish(exchange: Exchange, response: Any) -> Any:
-    if request_id := exchange.response_started(response.status_code, response.items()):
-        response["X-Request-ID"] = request_id
-    if response.streaming:
-        read = _read_async if response.is_async else _read
-        response.streaming_content = bind(read(response.streaming_content))
+    with _guard:
+        if request_id := exchange.response_started(response.status_code, response.items()):
+            response["X-Request-ID"] = request_id
+        if response.streaming:
+            read = _read_async if response.is_async else _read
+            response.streaming_content = bind(read(response.streaming_content))
     exchange.finish()
     return response
 

@@ -26,7 +26,7 @@ def install(patches: Patches) -> None:
             return automatic.policy
         # One added by hand decides when the request reaches it, since it may rely on those before it.
         # The server span starts earlier, and whether it is sampled depends on what can be known now.
-        if all(each.kwargs.get("trust") is True for each in by_hand):
+        if all(getattr(each, "kwargs", {}).get("trust") is True for each in by_hand):
             return _BELIEVE_EVERYBODY
         return BELIEVE_NOBODY
 

@@ -1,6 +1,6 @@
 """A Celery task belongs to the request that sent it. The broker is trusted, as the application's own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -70,7 +70,17 @@ def _work(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
 
     If it waited within the task, a SIGTERM in that time would make Celery count a finished task as lost.
     """
-    receive = worker.wait_for_job
+    with _guard:
+        worker.wait_for_job = _waiting_after_each_job(worker.wait_for_job)
+        _in_prefork_child.set(True)
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        # The parent kills a child as soon as it says that it is exiting, before any exit hook has run.
+        exits.finish()
+
+
+def _waiting_after_each_job(receive: Callable[[], object]) -> Callable[[], object]:
     had_job = False
 
     def wait_for_job() -> object:
@@ -81,13 +91,7 @@ def _work(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
         had_job = job is not None
         return job
 
-    worker.wait_for_job = wait_for_job
-    _in_prefork_child.set(True)
-    try:
-        return wrapped(*args, **kwargs)
-    finally:
-        # The parent kills a child as soon as it says that it is exiting, before any exit hook has run.
-        exits.finish()
+    return wait_for_job
 
 
 def _scope_of(request: Mapping[str, Any]) -> Scope:
