@@ -16,16 +16,6 @@ def store(tmp_path, monkeypatch):
     return tmp_path / "spans.db"
 
 
-@pytest.fixture
-def cli(capsys):
-    def call(*arguments):
-        with pytest.raises(SystemExit) as exited:
-            bagtag.cli.main([str(argument) for argument in arguments])
-        return exited.value.code, *capsys.readouterr()
-
-    return call
-
-
 def test_show_json_has_exactly_the_documented_keys(cli, store):
     code, out, err = cli("show", "req-2", "--json")
     printed = json.loads(out)

@@ -3,6 +3,7 @@ import pytest
 from bagtag import query
 from bagtag.cli.page import render_page
 from tests.cli.browser import chromium
+from tests.cli.test_questions import desk, talk
 from tests.query.stories import Recording, ids, refund
 
 SHOWN = "[...document.querySelectorAll('.row')].filter(row => row.offsetHeight).length"
@@ -91,9 +92,27 @@ def test_recorded_markup_stays_text(browser, visit):
     odd = "\"'></title></script><!--<img src=x onerror='window.ran=1'>{{ 7*7 }}"
     r = Recording()
     request = ids(odd, odd, odd, tags=[odd], **{odd: odd})
-    r.span(f"invoke_agent {odd}", 0, 1, request=request, service=odd, error=ValueError(odd), outcome=odd)
+    said = talk([("user", odd), (odd, odd)], [("assistant", odd)])
+    options = {"service": odd, "error": ValueError(odd), "outcome": odd, "attributes": said}
+    r.feedback(2, r.span(f"invoke_agent {odd}", 0, 1, request=request, **options), odd, odd, odd)
     visit(r, odd)
     browser.click(".row")
-    assert browser.text("h1") == odd
+    assert browser.text("h1") == browser.text(".message p") == browser.text("aside .message p") == odd
     assert browser.text("aside h2") == f"invoke_agent {odd}"
     assert browser.js("[document.images.length, document.scripts.length, 'ran' in window]") == [0, 2, False]
+
+
+def test_a_session_is_drawn_as_a_conversation_with_each_steps_messages(browser, tmp_path):
+    page = tmp_path / "session.html"
+    page.write_text(render_page(query.session("s-1", url=desk().save(tmp_path / "spans.db"))), "utf-8")
+    browser.open(page, height=1400)
+    said = browser.js(
+        "[...document.querySelectorAll('.message')].map(each => each.innerText.split(/\\s+/, 3))"
+    )
+    assert said == [["ann", "Where", "is"], ["agent", "It", "is"], ["ann", "Is", "this"]]
+    assert "I am in Bergen" in browser.text(".feedback")
+    assert "$0.0067" in browser.text("header")
+    browser.click("summary")
+    browser.click(".row[data-kind=model]")
+    assert "find(order=7)" in browser.text("aside [data-role=call]")
+    assert '"parts"' not in browser.text("aside")

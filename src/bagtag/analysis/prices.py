@@ -1,6 +1,7 @@
 """What model calls cost, by the prices that the `genai-prices` package ships. Nothing is downloaded."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -32,6 +33,12 @@ class Rates(NamedTuple):
     reasoning: float
 
 
+KnownRates = dict[PriceClass, Rates | None]
+
+known_rates: ContextVar[KnownRates | None] = ContextVar("known_rates", default=None)
+"""Set by the command line, which keeps rates from one command to the next."""
+
+
 class Prices:
     """Prices many totals quickly, by looking each price class up once.
 
@@ -40,10 +47,13 @@ class Prices:
     """
 
     def __init__(self) -> None:
-        self._rates: dict[PriceClass | None, Rates | None] = {None: None}
+        known = known_rates.get()
+        self._rates = {} if known is None else known
 
     def rates(self, price_class: PriceClass | None) -> Rates | None:
-        if price_class is not None and price_class not in self._rates:
+        if price_class is None:
+            return None
+        if price_class not in self._rates:
             self._rates[price_class] = _look_up(price_class)
         return self._rates[price_class]
 

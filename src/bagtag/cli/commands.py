@@ -8,6 +8,7 @@ from bagtag import query
 from bagtag.cli import questions
 from bagtag.cli.console import showing_progress, tell
 from bagtag.cli.parser import build_parser
+from bagtag.cli.price_cache import remembering_rates
 
 _QUESTIONS = {
     "show": questions.show,
@@ -37,7 +38,7 @@ def dispatch(arguments: list[str]) -> int:
         # Prices are read with Pydantic, which would first import every plugin that is installed.
         os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     try:
-        with showing_progress():
+        with showing_progress(), remembering_rates():
             return _QUESTIONS[options.name](options)
     except (query.NotFoundError, query.BackendError, ValueError) as error:
         tell(str(error))

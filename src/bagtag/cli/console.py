@@ -69,6 +69,8 @@ def _without_trailing_space(line: Line) -> Line:
     line = list(line)
     while line and not line[-1][0].strip():
         line.pop()
+    if line:
+        line[-1] = line[-1][0].rstrip(), line[-1][1]
     return line
 
 

@@ -1,6 +1,7 @@
 """Draws a request or a session in the terminal."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from rich.console import Console
 
@@ -75,6 +76,8 @@ def _heading(warnings: list[str], facts: Mapping[str, str], console: Console) ->
 
 def _conversation(messages: Sequence[Message], width: int, console: Console, whole: bool) -> Iterator[Line]:
     for message in messages:
+        if message.role == "resumed" and message.user_id:
+            message = replace(message, text=f"resumed: {message.text}")
         yield from transcript.draw(message, transcript.speaker(message), width, console, whole=whole)
 
 

@@ -2,11 +2,11 @@
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from bagtag.export.copies import size_of
 from bagtag.export.errors import ExportError
 from bagtag.export.sink import Hooks, ProviderInfo, Sink
 from bagtag.export.sinks.sqlite.schema import check_writable
 from bagtag.export.sinks.sqlite.writer import LocalExporter
+from bagtag.export.sizes import with_size
 from bagtag.settings import Settings
 
 
@@ -22,7 +22,7 @@ class LocalSink(Sink):
         goes_elsewhere = provider.has_exporter or provider.sinks or provider.has_langfuse_sdk
         if not self._was_chosen and (goes_elsewhere or not provider.made_by_bagtag):
             return None
-        return Hooks(on_end=lambda span: self._queue.add(span, size_of(span)))
+        return Hooks(on_end=lambda span: self._queue.add_lazily(span, with_size))
 
     def check(self) -> None:
         check_writable(self._exporter.path)
