@@ -22,6 +22,7 @@ os.environ.update(
     LOGFIRE_SEND_TO_LOGFIRE="false",
     PYDANTIC_AI_NO_BANNER="1",
     PYDANTIC_AI_NO_VERSION_CHECK="1",
+    XDG_CACHE_HOME=os.path.join(_data_home.name, "cache"),
     XDG_DATA_HOME=_data_home.name,
 )
 
