@@ -20,7 +20,8 @@ def destinations(variables):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(name, value)
-        return sinks_for(Settings())
+        # The Langfuse sink is always there, in case the application makes a client.
+        return [sink for sink in sinks_for(Settings()) if getattr(sink, "is_configured", True)]
 
 
 @pytest.mark.parametrize(

@@ -232,7 +232,7 @@ class BatchQueue(Generic[T]):
                 break
             size += new[0][1]
             entries.append(new.popleft())
-        batch = Batch(0, self._taken, entries)
+        batch = Batch(self._taken, entries)
         self._taken += len(entries)
         self._new_count -= len(entries)
         self._new_bytes -= size
@@ -254,8 +254,8 @@ class BatchQueue(Generic[T]):
         if error.divisible and items > 1:
             self._max_bytes = min(self._max_bytes, batch.size // 2)
             half = items // 2
-            self._retries.keep(Batch(0, batch.position, batch.entries[:half]))
-            self._retries.keep(Batch(0, batch.position + half, batch.entries[half:]))
+            self._retries.keep(Batch(batch.position, batch.entries[:half]))
+            self._retries.keep(Batch(batch.position + half, batch.entries[half:]))
         elif self._retries.note_failure(batch, error):
             # One failure is routine: a connection that was idle for too long, say.
             count.note(error, self._address, log=self._retries.failures_in_a_row > 1)

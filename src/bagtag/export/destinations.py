@@ -2,6 +2,7 @@
 
 from importlib import import_module
 from importlib.metadata import entry_points
+from typing import cast
 
 from bagtag.export.sink import Sink
 from bagtag.export.sinks import sqlite
@@ -40,12 +41,9 @@ def sinks_for(settings: Settings) -> list[Sink]:
 
 def _otlp_sink(otlp: OtlpSettings, settings: Settings) -> Sink:
     # A program that uses only the local store need not load protobuf.
-    sink: Sink
     if is_langfuse_url(otlp.url):
-        sink = import_module("bagtag.export.sinks.langfuse.otlp").MappedOtlpSink(otlp, settings)
-    else:
-        sink = import_module("bagtag.export.sinks.otlp.sink").OtlpSink(otlp, settings.export.batching)
-    return sink
+        return cast(Sink, import_module("bagtag.export.sinks.langfuse.otlp").MappedOtlpSink(otlp, settings))
+    return cast(Sink, import_module("bagtag.export.sinks.otlp.sink").OtlpSink(otlp, settings.export.batching))
 
 
 def _other_exporters(settings: Settings) -> list[Sink]:

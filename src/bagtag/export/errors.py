@@ -1,7 +1,7 @@
 """How a sink says that a batch did not arrive."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 
 class Retry(Enum):
@@ -42,8 +42,7 @@ class ExportError(Exception):
         self.explanation = explanation
 
 
-@dataclass(frozen=True)
-class Advice:
+class Advice(NamedTuple):
     """The words that follow "check" in an error, such as the name of a variable."""
 
     address: str

@@ -3,7 +3,6 @@
 import heapq
 import math
 import random
-from dataclasses import dataclass, field
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -26,20 +25,21 @@ def pause_after(failures: int) -> float:
     return min(0.1 * 2.0 ** min(failures - 1, 6), MAX_PAUSE_SECONDS) * _jitter.uniform(0.6, 1.0)
 
 
-@dataclass(order=True)
 class Batch(Generic[T]):
-    """Batches sort by when they may be tried, and then by age."""
+    def __init__(self, position: int, entries: list[tuple[T, int]]) -> None:
+        self.position = position
+        """How many items had entered the queue before its first."""
+        self.entries = entries
+        """Each item, with its size."""
+        self.not_before = 0.0
+        self.failures = 0
+        self.doubtful_failures = 0
+        """The failures that are worth only a few attempts."""
+        self.times_passed = 0
+        self.successes_seen = 0
 
-    not_before: float
-    position: int
-    """How many items had entered the queue before its first."""
-    entries: list[tuple[T, int]] = field(compare=False)
-    """Each item, with its size."""
-    failures: int = 0
-    doubtful_failures: int = 0
-    """The failures that are worth only a few attempts."""
-    times_passed: int = 0
-    successes_seen: int = 0
+    def __lt__(self, other: "Batch[T]") -> bool:
+        return (self.not_before, self.position) < (other.not_before, other.position)
 
     @property
     def size(self) -> int:

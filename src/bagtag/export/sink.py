@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
@@ -25,8 +24,7 @@ T = TypeVar("T")
 _guard = Guard("closing a destination")
 
 
-@dataclass(frozen=True)
-class ProviderInfo:
+class ProviderInfo(NamedTuple):
     """What the application has set up for itself on one tracer provider."""
 
     made_by_bagtag: bool = False
@@ -40,8 +38,7 @@ class ProviderInfo:
     has_langfuse_sdk: bool = False
 
 
-@dataclass(frozen=True)
-class Hooks:
+class Hooks(NamedTuple):
     """What a sink does with the spans of one provider. These run on the application's threads."""
 
     on_start: Callable[[Span, Context | None], object] | None = None

@@ -1,7 +1,6 @@
 """Where spans are sent and how they are batched, by OpenTelemetry's variables."""
 
-from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from bagtag.guard import warn_once
 from bagtag.settings.environment import Environment
@@ -14,8 +13,7 @@ _OTLP_PROTOCOLS = {"otlp": None, "otlp_proto_grpc": "grpc", "otlp_proto_http": "
 _OLDER_NAMES = {"logging": "console"}
 
 
-@dataclass(frozen=True)
-class Batching:
+class Batching(NamedTuple):
     max_queue: int = 50_000
     max_batch: int = 512
     delay: float = 1.0
@@ -23,14 +21,14 @@ class Batching:
 
     @classmethod
     def read(cls, environment: Environment) -> Self:
-        max_queue = whole_number(environment, "OTEL_BSP_MAX_QUEUE_SIZE", cls.max_queue, least=1)
-        max_batch = whole_number(environment, "OTEL_BSP_MAX_EXPORT_BATCH_SIZE", cls.max_batch, least=1)
+        default = cls()
+        max_queue = whole_number(environment, "OTEL_BSP_MAX_QUEUE_SIZE", default.max_queue, least=1)
+        max_batch = whole_number(environment, "OTEL_BSP_MAX_EXPORT_BATCH_SIZE", default.max_batch, least=1)
         milliseconds = whole_number(environment, "OTEL_BSP_SCHEDULE_DELAY", 1000)
         return cls(max_queue, min(max_batch, max_queue), milliseconds / 1000)
 
 
-@dataclass(frozen=True)
-class ExportSettings:
+class ExportSettings(NamedTuple):
     sdk_disabled: bool = False
     batching: Batching = Batching()
     otlp: tuple[OtlpSettings, ...] = ()
@@ -40,7 +38,7 @@ class ExportSettings:
     """Whether `OTEL_TRACES_EXPORTER` is `none`."""
     otlp_if_none_installed: OtlpSettings | None = None
     """What an endpoint's variable asks for, where `OTEL_TRACES_EXPORTER` names only other exporters."""
-    environment: Environment = field(default_factory=lambda: Environment({}), compare=False, repr=False)
+    environment: Environment = Environment({})
 
     @property
     def provider(self) -> ProviderSettings:
@@ -49,7 +47,7 @@ class ExportSettings:
 
     @classmethod
     def read(cls, environment: Environment) -> Self:
-        return replace(cls._destinations(environment), environment=environment)
+        return cls._destinations(environment)._replace(environment=environment)
 
     @classmethod
     def _destinations(cls, environment: Environment) -> Self:

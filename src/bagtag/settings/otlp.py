@@ -2,8 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from bagtag.guard import warn_once
@@ -22,13 +22,12 @@ _COMPRESSIONS = ("none", "gzip", "deflate")
 _OTHER_SDKS_COMPRESSIONS = ("zstd", "snappy", "lz4", "zlib")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
-_GRPC_TARGET = re.compile(r"(dns|unix|unix-abstract|vsock|ipv4|ipv6|xds):(?![0-9]+$)\S+", re.IGNORECASE)
-_HEADER = re.compile(r"([\w!#$&'*+.^`|~-]+)\s*[=:]\s*(.*)", re.ASCII | re.DOTALL)
-_DURATION = re.compile(r"\+?([0-9]{1,19}(?:\.[0-9]*)?|\.[0-9]+)\s*(ms|s|)", re.IGNORECASE)
+_GRPC_TARGET = r"(?i)(dns|unix|unix-abstract|vsock|ipv4|ipv6|xds):(?![0-9]+$)\S+"
+_HEADER = r"(?as)([\w!#$&'*+.^`|~-]+)\s*[=:]\s*(.*)"
+_DURATION = r"(?i)\+?([0-9]{1,19}(?:\.[0-9]*)?|\.[0-9]+)\s*(ms|s|)"
 
 
-@dataclass(frozen=True)
-class TlsFiles:
+class TlsFiles(NamedTuple):
     """Paths of PEM files."""
 
     certificate: str | None = None
@@ -37,16 +36,16 @@ class TlsFiles:
     client_key: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class OtlpSettings:
     protocol: str
     """`grpc` or `http`."""
-    url: str = field(repr=False)
+    url: str
     """The URL to post to, or the target of the gRPC channel."""
     address: str
     """The same place, in a form that is safe to print."""
     insecure: bool
-    headers: tuple[tuple[str, str], ...] = field(repr=False)
+    headers: tuple[tuple[str, str], ...]
     timeout: float
     """In seconds."""
     compression: str
@@ -56,6 +55,9 @@ class OtlpSettings:
     endpoint_variable: str
     protocol_variable: str
     headers_variable: str
+
+    def __repr__(self) -> str:
+        return f"<OtlpSettings for {self.address}>"  # The URL and the headers may hold secrets.
 
     @classmethod
     def read(cls, environment: Environment, protocol: str | None = None) -> Self:
@@ -111,8 +113,7 @@ def certificate_bundle(environment: Environment) -> str | None:
     return environment.text("REQUESTS_CA_BUNDLE") or environment.text("CURL_CA_BUNDLE")
 
 
-@dataclass(frozen=True)
-class _Endpoint:
+class _Endpoint(NamedTuple):
     protocol: str
     url: str
     address: str
@@ -131,7 +132,7 @@ def _protocol(environment: Environment) -> str | None:
 def _endpoint(environment: Environment, protocol: str | None) -> _Endpoint:
     name = variable(environment, "ENDPOINT")
     value = environment.text(name) or f"http://localhost:{_PORTS[protocol or 'http']}"
-    if protocol != "http" and (target := _GRPC_TARGET.fullmatch(value)):
+    if protocol != "http" and (target := re.fullmatch(_GRPC_TARGET, value)):
         scheme = target[1].lower()
         host = value[len(scheme) + 1 :].rpartition("/")[2].rpartition(":")[0].strip("[]")
         insecure = _is_insecure(
@@ -174,7 +175,7 @@ def _headers(environment: Environment) -> tuple[tuple[str, str], ...]:
     for position, entry in enumerate(entries, start=1):
         if not entry.strip():
             continue
-        found = _HEADER.fullmatch(_without_quotes(entry))
+        found = re.fullmatch(_HEADER, _without_quotes(entry))
         value = unquote(_without_quotes(found[2])).strip() if found else ""
         if found is None or not value.replace("\t", " ").isprintable():
             raise SettingError(
@@ -197,7 +198,7 @@ def _timeout(environment: Environment) -> float:
     value = environment.text(name)
     if value is None:
         return DEFAULT_TIMEOUT
-    found = _DURATION.fullmatch(value)
+    found = re.fullmatch(_DURATION, value)
     if found is None:
         raise SettingError(f"{name} is {value!r}; set it to a number of milliseconds, such as 10000")
     number, unit = float(found[1]), found[2].lower()

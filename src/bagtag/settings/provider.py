@@ -6,8 +6,7 @@ The SDK would read them itself, but it keeps the quotes of an env file, and take
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 from urllib.parse import unquote
 
 from bagtag.guard import warn_once
@@ -17,8 +16,7 @@ _DEFAULT_COUNT = 128
 _NO_LIMIT = -1  # The SDK's `SpanLimits.UNSET`.
 
 
-@dataclass(frozen=True)
-class ProviderSettings:
+class ProviderSettings(NamedTuple):
     sampler: str | None
     sampler_argument: str | None
     limits: Mapping[str, int]
