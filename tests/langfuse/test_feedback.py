@@ -197,6 +197,7 @@ def test_beside_clients_a_score_goes_where_the_spans_went(server, setup, ask, cl
     assert [(s["project"], s["traceId"], s["environment"]) for s in server.scores] == [
         ("acme", trace_id, "canary")
     ]
+    assert {row["environment"] for row in server.observations} == {"canary"}
 
 
 @pytest.mark.parametrize("version", [4, 3])

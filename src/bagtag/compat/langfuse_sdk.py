@@ -23,6 +23,7 @@ class Client:
     secret_key: str | None = field(default=None, repr=False)
     base_url: str | None = field(default=None, repr=False)
     environment: str | None = None
+    release: str | None = None
     own_filter: Callable[[ReadableSpan], bool] | None = None
     """The `should_export_span` that the application gave it."""
     masks_spans: bool = True
@@ -50,6 +51,7 @@ def client_of(public_key: str) -> Client | None:
             secret_key=found.secret_key,
             base_url=found.base_url,
             environment=found.environment,
+            release=found.release,
             own_filter=None if _is_from_sdk(found.should_export_span) else found.should_export_span,
             masks_spans=found.mask_otel_spans is not None,
         )

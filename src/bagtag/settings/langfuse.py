@@ -82,7 +82,7 @@ class LangfuseSettings:
             secret_key=environment.text(SECRET_KEY),
             base_url=environment.text(address_setting) or CLOUD,
             address_setting=address_setting,
-            environment=_environment_name(environment.text("LANGFUSE_TRACING_ENVIRONMENT")),
+            environment=environment_name(environment.text("LANGFUSE_TRACING_ENVIRONMENT")),
             release=environment.text("LANGFUSE_RELEASE"),
             sample_rate_text=environment.text("LANGFUSE_SAMPLE_RATE") or "1",
             project_of_tenant=options.langfuse_project,
@@ -150,7 +150,7 @@ class LangfuseSettings:
         return url.rstrip("/"), setting
 
 
-def _environment_name(text: str | None) -> str | None:
+def environment_name(text: str | None) -> str | None:
     """`Prod EU` as `prod-eu`. Langfuse files a name with any other characters under `default`."""
     name = re.sub(r"[^a-z0-9_-]+", "-", (text or "").lower()).strip("-")
     return name[:_MAX_ENVIRONMENT_LENGTH] or None

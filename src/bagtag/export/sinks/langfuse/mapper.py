@@ -76,12 +76,13 @@ class Mapper:
             _give_trace_content(span, attributes)
         return copy_of(span, attributes=attributes)
 
-    def for_client(self, span: ReadableSpan, *, masks_spans: bool) -> ReadableSpan:
+    def for_client(self, span: ReadableSpan, deployment: Attributes, *, masks_spans: bool) -> ReadableSpan:
         """For a client of the Langfuse SDK, which has marked the outermost span that it will send.
 
         Its `mask_otel_spans` finds content by the attribute's name, so then no content gets another name.
         """
         attributes = self._attributes(span)
+        attributes |= {name: value for name, value in deployment.items() if name not in attributes_of(span)}
         if is_chosen(span) and names.OPERATION not in attributes:
             attributes[langfuse.IN_RUN] = True
         is_named = langfuse.APP_ROOT in attributes and _name_trace(span, attributes)

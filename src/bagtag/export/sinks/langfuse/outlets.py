@@ -15,11 +15,11 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from bagtag import names
 from bagtag.compat import langfuse_sdk
 from bagtag.compat.otel_spans import attributes_of, copy_of
-from bagtag.export.sinks.langfuse.attributes import ENVIRONMENT, SDK_SCOPE
+from bagtag.export.sinks.langfuse.attributes import ENVIRONMENT, RELEASE, SDK_SCOPE
 from bagtag.export.sinks.langfuse.mapper import Mapper
 from bagtag.export.sinks.langfuse.selection import is_chosen, sdk_key_of
 from bagtag.guard import Guard, warn_once
-from bagtag.settings.langfuse import Project
+from bagtag.settings.langfuse import Project, environment_name
 
 if TYPE_CHECKING:
     from bagtag.export.sinks.langfuse.router import Router
@@ -170,17 +170,19 @@ class ClientOutlet(Outlet):
                 span, InstrumentationScope(SDK_SCOPE, attributes={"public_key": self._public_key})
             )
         if is_chosen(span) or names.REQUEST_ID in attributes_of(span):
-            span = self._mapper.for_client(span, masks_spans=self._client.masks_spans)
+            span = self._mapper.for_client(span, self._deployment(), masks_spans=self._client.masks_spans)
         self._send(span)
 
     def flush(self) -> None:
         self._processor.force_flush()
 
     def as_rated(self, feedback: ReadableSpan) -> ReadableSpan:
-        environment = self._client.environment
-        if environment is None:
-            return feedback
-        return copy_of(feedback, attributes={ENVIRONMENT: environment, **attributes_of(feedback)})
+        return copy_of(feedback, attributes={**self._deployment(), **attributes_of(feedback)})
+
+    def _deployment(self) -> dict[str, str]:
+        """The client puts these only on the spans that it makes, unless it also made the provider."""
+        given = {ENVIRONMENT: environment_name(self._client.environment), RELEASE: self._client.release}
+        return {name: value for name, value in given.items() if value}
 
 
 def _with_scope(span: ReadableSpan, scope: InstrumentationScope) -> ReadableSpan:

@@ -56,7 +56,8 @@ class Api:
         cursors: list[str] = []
         while len(cursors) < MAX_PAGES:
             rows, cursor = self._observations(query, since)
-            if in_full and self._expand_cut_keys(rows):
+            # Even a light page tells which keys the later ones should expand.
+            if self._expand_cut_keys(rows) and in_full:
                 continue
             # An empty page is not the end; only a missing cursor is.
             yield Page(to_spans(rows, known), is_last=not cursor)

@@ -4,7 +4,6 @@ Langfuse rations read calls, and cannot be asked for several request ids at once
 its next requests need together: their other traces, the resumes of their pauses, the spans, and the scores.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from itertools import chain, islice
@@ -68,17 +67,18 @@ class Version4:
         is_rough = filters.outcome or len(_beside_ids(filters)) > 1
         at_once = filters.limit * 3 if is_rough else filters.limit + filters.limit // 4
         seen: set[str] = set()
-        for page in self._candidates(filters):
-            found = defaultdict(list)
-            for span in page.spans:
+        found: dict[str, list[Span]] = {}
+        for page in chain(self._candidates(filters), [None]):
+            for span in () if page is None else page.spans:
                 if span.request_id and span.request_id not in seen and _may_match(span, filters):
-                    found[span.request_id].append(span)
-            seen |= found.keys()
-            remaining = iter(found)
-            while wanted := list(islice(remaining, min(at_once, _TRACES_AT_ONCE))):
-                # A single request is about to be shown, and is worth the exact queries.
-                if at_once > 1:
-                    self._fetch([span for request_id in wanted for span in found[request_id]])
+                    found.setdefault(span.request_id, []).append(span)
+            # One more page costs less than another round of fetching.
+            while found and (page is None or len(found) >= filters.limit):
+                wanted = list(islice(found, min(at_once, _TRACES_AT_ONCE)))
+                spans = [span for request_id in wanted for span in found.pop(request_id)]
+                if at_once > 1:  # A single request is about to be shown, and is worth the exact queries.
+                    self._fetch(spans)
+                seen.update(wanted)
                 yield from wanted
                 at_once *= 4
 
