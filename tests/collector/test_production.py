@@ -105,6 +105,16 @@ def wait_until_dropped(server, requests):
     eventually(lambda: dropped() >= requests)
 
 
+def test_spans_get_langfuses_names_only_if_that_is_the_back_end(production, backend):
+    spans = add_run(Recording(), ids("req-1", tags=["beta"]))
+    for path, tags in [("", None), ("/api/public/otel", ["beta"])]:
+        backend.spans.clear()
+        with production(backend, BACKEND_URL=backend.url + path) as server:
+            server.send(spans)
+            wait_for(backend, spans)
+        assert [span["attributes"].get("langfuse.trace.tags") for span in backend.spans] == [tags] * 3
+
+
 def test_only_a_sender_with_tls_and_the_token_gets_in(production, backend):
     spans = add_run(Recording(), unlucky())
     with production(backend) as server:

@@ -45,6 +45,7 @@ class _Waiting:
     due: float = 0.0
     problem: str = "it was not looked up in time"
     is_reported: bool = False
+    """Whether the log says that it is missing, so that exit need neither wait for it nor say so again."""
 
 
 @dataclass(eq=False)
@@ -107,7 +108,7 @@ class Recorder:
 
     def flush(self, retry_until: float, *, reports: bool = True) -> Future[bool]:
         """The answer is whether each rating has been recorded. Its span is then for the sinks to send."""
-        if exits.begun:
+        if exits.begun and not all(each.is_reported for each in list(self._waiting)):
             retry_until += EXIT_SECONDS
         flush = _Flush(retry_until, list(self._waiting), Future(), reports)
         if threading.current_thread() is self._thread:  # At exit, each span that ends flushes everything.
@@ -123,7 +124,8 @@ class Recorder:
 
     def report_losses(self, *, pending: bool) -> None:
         for waiting in list(self._waiting) if pending else ():
-            _report(waiting)
+            if not waiting.is_reported:
+                _report(waiting)
 
     def close(self) -> None:
         self._is_closed = True
@@ -220,18 +222,16 @@ class Recorder:
         if flush.reports:
             self._has_lost = False
             for waiting in flush.waiting[:1]:
-                rating = waiting.rating
+                rating, waiting.is_reported = waiting.rating, True
                 message = "bagtag has not yet recorded the feedback %r for request %r, and keeps trying: %s"
                 logger.warning(message, rating.name, rating.request_id, waiting.problem)
         flush.answer.set(is_complete)
 
 
 def _report(waiting: _Waiting) -> None:
-    if not waiting.is_reported:
-        waiting.is_reported = True
-        rating = waiting.rating
-        message = "bagtag did not record the feedback %r for request %r: %s"
-        logger.warning(message, rating.name, rating.request_id, waiting.problem)
+    rating, waiting.is_reported = waiting.rating, True
+    message = "bagtag did not record the feedback %r for request %r: %s"
+    logger.warning(message, rating.name, rating.request_id, waiting.problem)
 
 
 def start(current: Runtime) -> None:

@@ -7,7 +7,8 @@ the ids. collector-config/langfuse.yaml does the same in the Collector, and a te
 import re
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from opentelemetry.sdk.trace import ReadableSpan
 
@@ -35,7 +36,7 @@ _RENAMED = {
 }
 _STATUS_MESSAGES = {"interrupted": "Paused, waiting for an answer", "cancelled": "Cancelled"}
 
-_CACHE_WRITES = ("cache_write.input_tokens", "cache_write_input_tokens")
+_CACHE_WRITES = (names.CACHE_WRITE_TOKENS, "gen_ai.usage.cache_write_input_tokens")
 _KNOWN_USAGE = re.compile(
     r"cost|(input|output|prompt|completion|total)_tokens|reasoning\.output_tokens|input_cached_tokens"
     r"|(details\.)?cache_(read|creation|write)([._]input)?_tokens"
@@ -45,6 +46,36 @@ _KNOWN_USAGE = re.compile(
 _TEXT_IDS = (*langfuse.ID_KEYS, names.THREAD_ID, names.PAUSED_USER_ID)
 """The user and the session are not among these, since Langfuse has exact columns for them."""
 _MAY_BE_JSON = re.compile(r'\s*(["\[{]|(-?\d[\d.eE+-]*|true|false|null)\s*$)')
+
+
+class _Layout(NamedTuple):
+    """What can be told from the names of a span's attributes, which most spans share with many others."""
+
+    ids: tuple[str, ...]
+    metadata: tuple[tuple[str, str | None], ...]
+    """The name of each, and Langfuse's name for it."""
+    usage: tuple[str, ...]
+    cache_writes: tuple[str, ...]
+    unknown_usage: tuple[str, ...]
+
+
+@lru_cache(maxsize=256)
+def _layout(attribute_names: tuple[str, ...]) -> _Layout:
+    metadata = []
+    for name in attribute_names:
+        if name.startswith(names.METADATA_PREFIX):
+            key = langfuse.metadata_key(name.removeprefix(names.METADATA_PREFIX))
+            metadata.append((name, key and langfuse.METADATA_PREFIX + key))
+    usage = [name for name in attribute_names if name.startswith(names.USAGE_PREFIX)]
+    return _Layout(
+        ids=tuple(name for name in attribute_names if name in _TEXT_IDS),
+        metadata=tuple(metadata),
+        usage=tuple(usage),
+        cache_writes=tuple(name for name in usage if name in _CACHE_WRITES),
+        unknown_usage=tuple(
+            name for name in usage if not _KNOWN_USAGE.fullmatch(name.removeprefix(names.USAGE_PREFIX))
+        ),
+    )
 
 
 class Mapper:
@@ -94,26 +125,27 @@ class Mapper:
 
     def _attributes(self, span: ReadableSpan) -> Attributes:
         attributes = dict(attributes_of(span))
+        layout = _layout(tuple(attributes))
         for name, value in self.deployment.items():
             if name not in span.resource.attributes:
                 attributes.setdefault(name, value)
-        _map_request(attributes)
+        _map_request(attributes, layout)
         scope = span.instrumentation_scope.name if span.instrumentation_scope else ""
         if scope == names.SCOPE:
             _map_own_span(span, attributes)
-        _map_usage(scope, attributes)
+        _map_usage(scope, attributes, layout)
         return attributes
 
 
-def _map_request(attributes: Attributes) -> None:
-    exact = {name: attributes[name] for name in _TEXT_IDS if _comes_back_changed(attributes.get(name))}
-    for name in [name for name in attributes if name.startswith(names.METADATA_PREFIX)]:
+def _map_request(attributes: Attributes, layout: _Layout) -> None:
+    exact = {name: attributes[name] for name in layout.ids if _comes_back_changed(attributes[name])}
+    for name, theirs in layout.metadata:
         value = attributes[name]
         if _comes_back_changed(value):
             exact[name] = value
-        if key := langfuse.metadata_key(name.removeprefix(names.METADATA_PREFIX)):
+        if theirs:
             text = str(value).lower() if isinstance(value, bool) else str(value)
-            attributes.setdefault(langfuse.METADATA_PREFIX + key, text[: langfuse.MAX_VALUE_LENGTH])
+            attributes.setdefault(theirs, text[: langfuse.MAX_VALUE_LENGTH])
     if exact:
         # Encoded twice, so that the server's own parsing leaves the object as text, and `2.0` a float.
         attributes[langfuse.EXACT] = messages.to_json(messages.to_json(exact))
@@ -152,23 +184,22 @@ def _map_own_span(span: ReadableSpan, attributes: Attributes) -> None:
         attributes.setdefault(langfuse.COMPLETION_START, f'"{first_chunk.isoformat()}"')
 
 
-def _map_usage(scope: str, attributes: Attributes) -> None:
+def _map_usage(scope: str, attributes: Attributes, layout: _Layout) -> None:
     """Leave only counts that Langfuse will add up once."""
     operation = attributes.get(names.OPERATION)
     # Google ADK wraps each model call in a span with no operation, which has the same model and counts.
     wraps_model_call = scope == "gcp.vertex.agent" and operation is None
     if wraps_model_call:
         attributes.setdefault(langfuse.TYPE, "span")
-    knows_scope = scope == "pydantic-ai"  # The server has rules of its own for those keys.
-    is_total = wraps_model_call or operation == "invoke_workflow"
-    for name in [name for name in attributes if name.startswith(names.USAGE_PREFIX)]:
-        key = name.removeprefix(names.USAGE_PREFIX)
-        if is_total:
+    if wraps_model_call or operation == "invoke_workflow":
+        for name in layout.usage:
             del attributes[name]
-        elif key in _CACHE_WRITES:
-            attributes[langfuse.CACHE_WRITE_TOKENS] = attributes.pop(name)
-        elif not (knows_scope or _KNOWN_USAGE.fullmatch(key)):
-            del attributes[name]
+        return
+    for name in layout.cache_writes:
+        attributes[langfuse.CACHE_WRITE_TOKENS] = attributes.pop(name)
+    if scope != "pydantic-ai":  # The server has rules of its own for that scope's keys.
+        for name in layout.unknown_usage:
+            attributes.pop(name, None)
     if attributes.get(names.CACHE_WRITE_1H_TOKENS) and names.INPUT_TOKENS in attributes:
         attributes.setdefault(langfuse.USAGE_DETAILS, _usage_details(attributes))
 

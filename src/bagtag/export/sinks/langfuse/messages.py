@@ -12,9 +12,7 @@ WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionErro
 
 Message = dict[str, Any]
 
-
-def to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def openai_input(messages: str | None, instructions: str | None, tools: str | None) -> str:

@@ -43,6 +43,10 @@ class Poster:
         attributes, is_root = self._mapper.for_project(span)
         return self._encoder.encode(span, attributes, without_parent=is_root)
 
+    def encode_with_size(self, span: ReadableSpan) -> tuple[Item, int]:
+        item = self.encode(span)
+        return item, len(item.data)
+
     def post(self, project: Project, items: Sequence[Item]) -> None:
         """Raises `ExportError`. It is safe to post again, since Langfuse replaces what has the same id."""
         spans = [item for item in items if isinstance(item, EncodedSpan)]

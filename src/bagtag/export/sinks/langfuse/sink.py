@@ -201,8 +201,7 @@ class LangfuseSink(Sink):
         if queue is None:
             queue = self.new_queue(partial(poster.post, project), _address(project))
             queue = self._queues.setdefault(project, queue)
-        item = poster.encode(span)
-        queue.add(item, len(item.data))
+        queue.add_lazily(span, poster.encode_with_size)
 
     def post(self, project: Project, spans: list[ReadableSpan]) -> None:
         """Send spans now, on an export thread. Raises `ExportError`."""

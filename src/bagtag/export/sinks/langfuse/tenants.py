@@ -25,9 +25,6 @@ CACHE_SECONDS = 300.0
 MAX_TENANTS = 5000
 """How many tenants' answers are kept. The queue of one that is forgotten is still sent."""
 
-_BYTES_PER_SPAN = 2500
-"""What an ended span's Python objects take, beside its attributes."""
-
 _guard = Guard("sending a span to its tenant's project")
 
 
@@ -67,7 +64,7 @@ class Tenant:
             for outlet in router.outlets_for(None):
                 router.send(span, outlet)
         else:
-            self._queue.add((span, router), size_of(span) + _BYTES_PER_SPAN)
+            self._queue.add_lazily((span, router), lambda item: (item, size_of(item[0])))
 
     def project(self, *, afresh: bool = False) -> Project | None:
         """Raises `ExportError` if the function gives no usable answer."""
