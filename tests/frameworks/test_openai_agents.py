@@ -15,7 +15,7 @@ from tests.support.spans import errors, outcomes, values
 
 agents = pytest.importorskip("agents")
 
-from tests.support.more_frameworks.openai_agents import OpenAIAgents  # noqa: E402
+from tests.support.more_frameworks.openai_agents import OpenAIAgents, ScriptedModel  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("bagtag_spans")
 
@@ -171,11 +171,32 @@ async def test_a_pause_in_an_agent_that_is_a_tool_pauses_both_runs(bagtag_spans)
     assert outcomes(bagtag_spans) == ["interrupted"] * 2 + ["completed"] * 2
 
 
+async def test_a_models_stream_need_not_be_a_generator(bagtag_spans):
+    class Events:
+        def __init__(self, events):
+            self.events = events
+
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            return await anext(self.events)
+
+    class Wrapping(ScriptedModel):
+        def stream_response(self, *args, **kwargs):
+            return Events(super().stream_response(*args, **kwargs))
+
+    assert (await streamed(OpenAIAgents(model=Wrapping("hello")).native)).final_output == "hello"
+    assert values(bagtag_spans.named("chat"), "gen_ai.usage.output_tokens") == {5}
+
+
 async def test_a_shell_tool_has_a_span(bagtag_spans):
-    from agents.testing import ScriptedModel, assistant_message
+    from agents import testing
 
     asked = {"type": "shell_call", "id": "s-1", "call_id": "c-1", "status": "completed"}
-    model = ScriptedModel([[asked | {"action": {"commands": ["ls"]}}], [assistant_message("done")]])
+    model = testing.ScriptedModel(
+        [[asked | {"action": {"commands": ["ls"]}}], [testing.assistant_message("done")]]
+    )
     bagtag.setup(capture_content=True)
     shell = agents.ShellTool(executor=lambda request: "notes.txt")
     await agents.Runner.run(OpenAIAgents(model=model, tools=[shell]).native, QUESTION)

@@ -54,7 +54,7 @@ def _begin(attempt: Any, args: Args, kwargs: Kwargs, *, streaming: bool = False)
 
 
 _traced_attempt = wrappers.traced(_begin, wrappers.coroutine)
-_traced_stream = wrappers.traced(partial(_begin, streaming=True), wrappers.async_generator)
+_traced_stream = wrappers.traced(partial(_begin, streaming=True), wrappers.stream_object())
 
 
 def _request(attempt: Any, streaming: bool) -> ModelRequest:

@@ -69,9 +69,10 @@ def _thread_id(kwargs: Kwargs) -> object:
 
 
 def _approvals(state: RunState[Any]) -> Iterator[Approval]:
+    """An agent that is a tool reports its own. `get_approval_status` is no use here: it changes the state."""
     for asked in getattr(state._current_step, "interruptions", ()):
-        if state._context is not None:
-            approved = state._context.get_approval_status(asked.name, asked.call_id, existing_pending=asked)
+        if asked.agent is state._current_agent:
+            approved = state._context.is_tool_approved(asked.name, asked.call_id)
             if approved is not None:
                 yield Approval("approved" if approved else "rejected", asked.name, asked.call_id)
 
