@@ -9,8 +9,10 @@ import pytest
 from fastapi import BackgroundTasks, FastAPI, HTTPException
 from opentelemetry.trace import SpanKind, StatusCode
 from starlette.responses import StreamingResponse
+from starlette.testclient import TestClient
 
 import bagtag
+from bagtag import runtime
 from tests.support.live import live
 from tests.support.processes import eventually
 from tests.support.spans import everything_in
@@ -150,3 +152,15 @@ def test_a_wsgi_body_that_raises_has_failed(bagtag_spans):
         list(body)
     body.close()
     assert outcomes(bagtag_spans) == [("failed", 200)]
+
+
+@pytest.mark.parametrize("function_name", ["", "orders"])
+def test_only_on_lambda_a_request_waits_for_its_spans(bagtag_spans, monkeypatch, function_name):
+    monkeypatch.setenv("AWS_LAMBDA_FUNCTION_NAME", function_name)
+    bagtag.setup()
+    ended_at_each_wait = []
+    monkeypatch.setattr(
+        runtime.current.pipeline, "job_finished", lambda: ended_at_each_wait.append(outcomes(bagtag_spans))
+    )
+    TestClient(shop()).get("/status/404")
+    assert ended_at_each_wait == ([[("completed", 404)]] if function_name else [])
