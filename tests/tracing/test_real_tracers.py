@@ -21,6 +21,12 @@ bagtag.setup = functools.partial(
 )
 runpy.run_module("tests.neighbours.application", run_name="__main__")
 """
+AGENTS = {
+    "langchain_agents": "langchain",
+    "pydantic_ai_agents": "pydantic_ai",
+    "pydantic_ai_all": "pydantic_ai",
+    "langfuse": "per_call",
+}
 RECORDING = [name for name in TRACERS if name != "stock" and not name.startswith("pydantic_ai,")]
 
 
@@ -38,7 +44,7 @@ def follow():
 
 
 @pytest.mark.parametrize("tracer", RECORDING)
-def test_no_content_gets_past_the_rule(tracer, follow, tmp_path, monkeypatch):
+def test_no_content_gets_past_the_rule(tracer, follow, tmp_path):
     steps, distribution = TRACERS[tracer]
     if not any(distributions(name=distribution)):
         pytest.skip(f"{distribution} is not installed")
@@ -49,11 +55,10 @@ def test_no_content_gets_past_the_rule(tracer, follow, tmp_path, monkeypatch):
         env |= langfuse.env if "langfuse" in steps else {}
         assert follow(env=env, log=str(log), steps=["bagtag", *steps.split()]) == 0, log.read_text()
 
-    monkeypatch.setenv("BAGTAG_DB", store)
-    requests = [summary.request_id for summary in query.find(query.Filter(limit=100))]
-    assert len(requests) >= 4
-    for request_id in requests:
-        spans = query.lookup(request_id).spans
+    agents = [name for step, name in AGENTS.items() if step in steps.split()]
+    assert agents
+    for request_id in (f"{agent}.{way}" for agent in agents for way in ("run", "arun", "stream", "astream")):
+        spans = query.lookup(request_id, url=store).spans
         leaks = {
             (span.name, name)
             for span in spans
