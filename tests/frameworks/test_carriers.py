@@ -232,7 +232,7 @@ def test_a_carrier_is_the_same_key_during_a_run(agent, cls):
 
     def body(carrier):
         assert carrier == cls() and not carrier != cls() and carrier.request_context  # noqa: SIM202
-        return pools[carrier]
+        return pools[carrier] and pools[pickle.loads(pickle.dumps(carrier))]
 
     assert agent(body, schema=cls).run(cls()) == "the answer is found"
 

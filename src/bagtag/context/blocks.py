@@ -28,7 +28,7 @@ _FIXTURE_METHODS_OF_ANYIO = ("_run_tests_and_fixtures", "run_asyncgen_fixture")
 
 def enter_block(scope: Scope) -> Scope:
     """Enter `scope` from an `__enter__` or `__aenter__` method. Returns the scope to exit."""
-    frame = _generator_around(cpython.calling_frame(1))
+    frame = _generator_around(cpython.calling_frame(2))
     if frame is not None:
         scope = GeneratorScope(scope, frame)
     scope.__enter__()

@@ -23,7 +23,7 @@ from bagtag.context.scope import active_state
 
 FIELD = CARRIER_FIELD
 
-_COMPARISONS = ("__eq__", "__ne__", "__hash__", "__lt__", "__le__", "__gt__", "__ge__")
+_BY_STORED_VALUE = ("__eq__", "__ne__", "__hash__", "__lt__", "__le__", "__gt__", "__ge__", "__getstate__")
 
 
 class _Absent(Enum):
@@ -191,8 +191,8 @@ class _Method(_Replacement):
         return self.original(carrier, *args, **kwargs)
 
 
-class _Comparison(_Method):
-    """Equality, hashing and ordering go by the stored value, so that a carrier is the same key in a run."""
+class _ByStoredValue(_Method):
+    """Comparing, hashing and pickling go by the stored value, so that a carrier is the same key in a run."""
 
     @staticmethod
     def is_needed_for(original: object) -> bool:
@@ -213,9 +213,9 @@ class _Lookup(_Method):
         return self.original(carrier, *args, **kwargs)
 
 
-_FOR_COMPARING: dict[str, type[_Replacement]] = dict.fromkeys(_COMPARISONS, _Comparison)
-_FOR_OBJECTS: dict[str, type[_Replacement]] = {FIELD: _Field, **_FOR_COMPARING}
-_FOR_DICTS: dict[str, type[_Replacement]] = {"__getitem__": _Lookup, "get": _Lookup, **_FOR_COMPARING}
+_FOR_ALL: dict[str, type[_Replacement]] = dict.fromkeys(_BY_STORED_VALUE, _ByStoredValue)
+_FOR_OBJECTS: dict[str, type[_Replacement]] = {FIELD: _Field, **_FOR_ALL}
+_FOR_DICTS: dict[str, type[_Replacement]] = {"__getitem__": _Lookup, "get": _Lookup, **_FOR_ALL}
 
 
 class RunDict(dict[Any, Any]):

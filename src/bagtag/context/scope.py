@@ -10,11 +10,11 @@ from contextvars import ContextVar, Token
 from enum import Enum
 from types import FrameType, TracebackType
 
-from opentelemetry import trace
 from opentelemetry.context import Context, create_key
+from opentelemetry.trace import SpanKind
 
 from bagtag.compat import cpython
-from bagtag.compat.otel_context import OTEL, fixed, overwrite, put
+from bagtag.compat.otel_context import OTEL, SPAN_KEY, fixed, overwrite, put
 from bagtag.context.model import EMPTY, RequestContext
 from bagtag.context.state import State
 
@@ -292,7 +292,8 @@ def is_inbound() -> bool:
     scope = active()
     if scope is not None and (scope.inbound or (scope.state is not None and scope.state.inbound)):
         return True
-    return getattr(trace.get_current_span(), "kind", None) is trace.SpanKind.SERVER
+    span = OTEL.get().get(SPAN_KEY)
+    return span is not None and getattr(span, "kind", None) is SpanKind.SERVER
 
 
 def author_of(context: Context) -> Scope | None:

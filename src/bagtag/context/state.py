@@ -10,7 +10,17 @@ from opentelemetry.context import Context
 
 from bagtag import names, runtime
 from bagtag.compat.otel_context import BAGGAGE_KEY, with_values
-from bagtag.context.model import RequestContext, locals_of, owner_of, proven_session, proven_user, tenant_of
+from bagtag.context.model import (
+    RequestContext,
+    construct_unvalidated,
+    locals_of,
+    origins_of,
+    owner_of,
+    proven_session,
+    proven_user,
+    tenant_of,
+)
+from bagtag.context.origins import MadeBy
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -71,24 +81,24 @@ class State:
         self.baggage: dict[str, object] = {}
         self.inbound = inbound
         """Whether a caller outside the process is asking, as opposed to a worker or a script."""
-        self.latest = LatestRun()
+        tenant, user = owner = owner_of(context)
         if context.request_id is not None:
-            locals_of(context).lend_to(owner_of(context))
+            locals_of(context).lend_to(owner)
         if outer is None:
+            self.latest = LatestRun()
             return
         self.inbound = inbound or outer.inbound
         self.outer = outer
         self.root = outer.root or outer
         self.run = outer.run
         self.carriers = outer.carriers
-        user = proven_user(context)
-        same_user = user == proven_user(outer.context)
-        if same_user and user is not None:
+        outer_tenant, outer_user = owner_of(outer.context)
+        if user is not None and user == outer_user:
             self.user_from = outer.user_from or outer
-        if context.request_id == outer.context.request_id:
-            self.latest = outer.latest
-            if same_user and tenant_of(context) == tenant_of(outer.context):
-                self._request = outer.request
+        same_id = context.request_id == outer.context.request_id
+        self.latest = outer.latest if same_id else LatestRun()
+        if same_id and (tenant, user) == (outer_tenant, outer_user):
+            self._request = outer.request
 
     @property
     def request(self) -> State:
@@ -127,6 +137,9 @@ class State:
     def update(self, context: RequestContext) -> None:
         """Replace the context, in every task and thread that is working on this request."""
         if self.run is not None and self.run.context is self.context:
+            context = construct_unvalidated(
+                context.__dict__, origins_of(context), locals_of(context), MadeBy.RUN
+            )
             self.run.context = context
         self.context = context
         self.stamp = self.baggage_header = self.saved = None

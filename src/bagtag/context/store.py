@@ -171,9 +171,12 @@ class RequestStores:
         """A block or run within the request is for `owner`. The first such starts from what is stored."""
         if not _adds_to(owner, self.owner):
             return
+        if self._private is None:  # Most requests never use a store, and need not wait for the lock.
+            self.owner = owner
+            return
         with _lock:
             stored = self._pass_to(owner)
-            if stored is not None and self._private is not None:
+            if stored is not None:
                 self._private.get(owner).copy_from(stored)
 
     def hand_to(self, owner: Owner, session: str | None) -> None:
