@@ -2,7 +2,7 @@ import json
 
 import pytest
 import requests
-from opentelemetry import propagate
+from opentelemetry import baggage, propagate
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route
@@ -10,6 +10,7 @@ from starlette.testclient import TestClient
 
 import bagtag
 from bagtag.asgi import RequestContextMiddleware
+from tests.support.echo import members
 from tests.support.processes import run_python
 from tests.support.services import seen
 
@@ -147,3 +148,31 @@ def test_the_id_that_the_platforms_host_answers_with_is_the_requests(bagtag_span
         "r-1",
         response.headers["x-request-id"],
     )
+
+
+MEMBERS = "azure.ai.agentserver.session_id=s-2,azure.ai.agentserver.conversation_id=c-1"
+
+
+@pytest.mark.parametrize("headers", [PLATFORM, {}])
+def test_a_request_may_name_its_own_session_and_conversation(hosted, spans, headers):
+    def handler():
+        context = bagtag.current()
+        known = context.store.contains("key")
+        context.store.set("key", 1)
+        return [context.session_id, context.thread_id, known and not context.user_id]
+
+    for _ in range(2):
+        assert call(handler, {**headers, "baggage": MEMBERS}) == ["s-2", "c-1", False]
+    assert call(handler, {**headers, "baggage": MEMBERS}, foundry=False) == [None, None, False]
+
+
+@pytest.mark.parametrize("headers", [PLATFORM, {}])
+def test_so_may_the_platforms_host(hosted, bagtag_spans, headers):
+    pytest.importorskip("azure.ai.agentserver.core")
+
+    def handler():
+        for name, value in members(MEMBERS).items():
+            baggage.set_baggage(name, value)  # As the host's protocol packages do.
+        return [bagtag.current().session_id, bagtag.current().thread_id]
+
+    assert call(handler, headers) == ["s-2", "c-1"]

@@ -1,16 +1,17 @@
 """One ASGI request in its scope, for the middleware and for apps that have none."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
+from functools import lru_cache
 from typing import Any
 
-from opentelemetry import context as otel
 from opentelemetry.context import Context
 
+from bagtag.compat.otel_context import OTEL
 from bagtag.context.scope import Scope, Visit
 from bagtag.guard import Guard
-from bagtag.propagation.headers import header_names
-from bagtag.propagation.inbound import Target
+from bagtag.propagation.headers import OWN_HEADERS
 from bagtag.propagation.server import KEY, Exchange, begun_further_out
+from bagtag.propagation.traceparent import trace_header_names
 from bagtag.propagation.trust import Policy
 from bagtag.propagation.websocket import Turns
 
@@ -19,7 +20,9 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 
+_REQUESTS = ("http", "websocket")
 _STARTS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
+_BODIES = ("http.response.body", "http.response.zerocopysend", "http.response.pathsend")
 
 _reading = Guard("reading a request's headers")
 _watching = Guard("following a response")
@@ -30,7 +33,7 @@ def automatic_middleware(policy_of: Callable[[Any], Policy]) -> Callable[..., Aw
 
     def wrapper(wrapped: App, app: object, args: Any, kwargs: Any) -> Awaitable[None]:
         def call(scope: Message, receive: Receive, send: Send) -> Awaitable[None]:
-            if not _is_request(scope) or begun_further_out(scope, _target_of(scope)):
+            if scope.get("type") not in _REQUESTS or begun_further_out(scope):
                 return wrapped(scope, receive, send)
             return serve(wrapped, policy_of(app), scope, receive, send)
 
@@ -41,14 +44,15 @@ def automatic_middleware(policy_of: Callable[[Any], Policy]) -> Callable[..., Aw
 
 async def serve(app: App, policy: Policy, scope: Message, receive: Receive, send: Send) -> None:
     """Call `app`, in a request if `scope` is an HTTP request or a WebSocket."""
-    if not _is_request(scope):
+    if scope.get("type") not in _REQUESTS:
         return await app(scope, receive, send)
-    exchange = await begin(scope, policy)
+    trusted = policy.trust if isinstance(policy.trust, bool) else await policy.atrusts(scope)
+    exchange = begin(scope, policy, trusted)
     if exchange.is_nested:
         with exchange.scope:
             return await app(scope, receive, send)
 
-    server = (_Http if scope["type"] == "http" else _WebSocket)(exchange, scope, receive, send)
+    server = (_Http if scope["type"] == "http" else _WebSocket)(exchange, receive, send)
     scope[KEY] = exchange.request
     try:
         with exchange.scope:
@@ -64,28 +68,21 @@ async def serve(app: App, policy: Policy, scope: Message, receive: Receive, send
         scope.pop(KEY, None)
 
 
-async def begin(scope: Message, policy: Policy) -> Exchange:
-    trusted = await policy.atrusts(scope)
+def begin(scope: Message, policy: Policy, trusted: bool) -> Exchange:
     headers: dict[str, str] = {}
     with _reading:
-        wanted = header_names()
+        wanted = _by_bytes(trace_header_names())
         for key, value in scope.get("headers", ()):
-            name = key.decode("latin-1").lower()
-            if name in wanted:
+            if name := wanted.get(bytes(key).lower()):
                 text = value.decode("latin-1")
                 headers[name] = f"{headers[name]},{text}" if name in headers else text
-    target = _target_of(scope)
-    outer = begun_further_out(scope, target)
-    return Exchange(headers, trusted=trusted, foundry=policy.foundry, target=target, outer=outer)
+    outer = begun_further_out(scope)
+    return Exchange(headers, trusted=trusted, foundry=policy.foundry, native=scope, outer=outer)
 
 
-def _is_request(scope: Message) -> bool:
-    return scope.get("type") in ("http", "websocket")
-
-
-def _target_of(scope: Message) -> Target:
-    root, path = scope.get("root_path") or "", scope.get("path") or ""
-    return Target("asgi", scope.get("method", ""), path if path.startswith(root) else root + path)
+@lru_cache(maxsize=4)
+def _by_bytes(trace_headers: frozenset[str]) -> dict[bytes, str]:
+    return {name.encode(): name for name in OWN_HEADERS | trace_headers}
 
 
 class _Server:
@@ -95,28 +92,38 @@ class _Server:
     later requests. So they run in a scope of their own, which applies nowhere once the response is sent.
     """
 
-    def __init__(self, exchange: Exchange, scope: Message, receive: Receive, send: Send) -> None:
+    def __init__(self, exchange: Exchange, receive: Receive, send: Send) -> None:
         self.edge = Scope(exchange.request, Context(), borrowed=True)
         self._exchange = exchange
-        self._scope = scope
         self._receive = receive
         self._send = send
-        self._otel = otel.get_current()
+        self._otel = OTEL.get()
 
     async def receive(self) -> Message:
         with Visit(self.edge, self._otel):
-            return await self._receive()
+            message = await self._receive()
+        if message.get("type") in ("http.disconnect", "websocket.disconnect"):
+            self._connection_closed()
+        return message
 
     async def send(self, message: Message) -> None:
-        if message.get("type") in _STARTS:
+        kind = message.get("type")
+        is_last = False
+        if kind in _BODIES:
+            # Noted first, since a server says "disconnect" as soon as it has the last chunk.
+            is_last = not message.get("more_body")
+            self._exchange.body_sent(len(message.get("body") or b""), last=is_last)
+        elif kind in _STARTS:
             with _watching:
-                message = self._with_request_id(message)
+                message = self._start_response(message)
         try:
             with Visit(self.edge, self._otel):
                 await self._send(message)
         except OSError:  # How the specification has a server say that the client has gone.
             self._connection_closed()
             raise
+        if is_last:
+            self.edge.revoke()
 
     def finish(self, error: BaseException | None) -> None:
         raise NotImplementedError
@@ -124,39 +131,20 @@ class _Server:
     def _connection_closed(self) -> None:
         raise NotImplementedError
 
-    def _with_request_id(self, message: Message) -> Message:
+    def _start_response(self, message: Message) -> Message:
+        """`message` with `X-Request-ID`, unless the application has set its own."""
         headers = list(message.get("headers") or ())
-        message = {**message, "headers": headers}
-        as_text = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in headers)
-        if request_id := self._exchange.response_started(message.get("status", 101), as_text):
+        by_name = {bytes(name).lower(): value for name, value in headers}
+        self._exchange.response_started(message.get("status", 101), by_name.get(b"content-length"))
+        if b"x-request-id" not in by_name and (request_id := self._exchange.request.response_header()):
             headers.append((b"x-request-id", request_id.encode()))
-        return message
+        return {**message, "headers": headers}
 
 
 class _Http(_Server):
-    async def receive(self) -> Message:
-        message = await super().receive()
-        if message.get("type") == "http.disconnect":
-            self._connection_closed()
-        return message
-
-    async def send(self, message: Message) -> None:
-        kind = message.get("type")
-        is_last = kind == "http.response.pathsend"
-        if kind in ("http.response.body", "http.response.zerocopysend"):
-            is_last = not message.get("more_body")
-        # Noted first, since a server says "disconnect" as soon as it has the last chunk.
-        self._exchange.body_sent(len(message.get("body") or b""), last=is_last)
-        await super().send(message)
-        if is_last:
-            self.edge.revoke()
-
     def finish(self, error: BaseException | None) -> None:
-        with _watching:
-            route = self._scope.get("route")
-            route = getattr(route, "path", route)
-            self._exchange.route = route if isinstance(route, str) else None
-            if isinstance(error, Exception) and not self._exchange.has_responded:
+        if isinstance(error, Exception) and self._exchange.status is None:
+            with _watching:
                 self._add_id_to_servers_response()
         self._exchange.finish(error)
 
@@ -172,31 +160,28 @@ class _Http(_Server):
 
 
 class _WebSocket(_Server):
-    def __init__(self, exchange: Exchange, scope: Message, receive: Receive, send: Send) -> None:
-        super().__init__(exchange, scope, receive, send)
+    def __init__(self, exchange: Exchange, receive: Receive, send: Send) -> None:
+        super().__init__(exchange, receive, send)
         self._turns = Turns(exchange.request, exchange.scope)
 
     async def receive(self) -> Message:
         with _watching:
             self._turns.waiting()
         message = await super().receive()
-        with _watching:
-            if message.get("type") == "websocket.receive":
+        if message.get("type") == "websocket.receive":
+            with _watching:
                 self._turns.start()
-            elif message.get("type") == "websocket.disconnect":
-                self._connection_closed()
         return message
-
-    async def send(self, message: Message) -> None:
-        if message.get("type") == "websocket.accept":
-            self._turns.accepted()
-        await super().send(message)
 
     def finish(self, error: BaseException | None) -> None:
         with _watching:
             self._turns.finish(error)
-        self._exchange.request.target = None  # The connection has no outcome of its own.
         self._exchange.finish()
 
     def _connection_closed(self) -> None:
         self._turns.client_left = True
+
+    def _start_response(self, message: Message) -> Message:
+        if message["type"] == "websocket.accept":
+            self._turns.accepted()
+        return super()._start_response(message)

@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Self
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, unquote_to_bytes
 
 from opentelemetry.context import Context
 from pydantic_core import from_json, to_json
@@ -62,14 +62,14 @@ def parse(header: str) -> dict[str, str]:
     if len(header) > MAX_BYTES:
         header = header[: MAX_BYTES + 1].rpartition(",")[0]
     members: dict[str, str] = {}
-    for entry in header.split(",", MAX_FOREIGN_MEMBERS)[:MAX_FOREIGN_MEMBERS]:
+    for entry in filter(_is_well_formed, header.split(",", MAX_FOREIGN_MEMBERS)[:MAX_FOREIGN_MEMBERS]):
         written_name, equals, rest = entry.partition("=")
-        if not (equals and _is_well_formed(entry)):
-            continue
         name, is_ours = _read_name(written_name)
-        if name is None:
+        if name is None or not equals:
             continue
-        value = unquote(rest.partition(";")[0].strip())
+        value = rest.partition(";")[0].strip()
+        if "%" in value:
+            value = unquote_to_bytes(value).decode(errors="replace")
         if is_ours:
             members[name] = value
             continue

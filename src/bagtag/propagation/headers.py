@@ -16,7 +16,8 @@ from bagtag.propagation.inbound import REQUEST_ID_HEADER, inbound_of, request_id
 from bagtag.propagation.outbound import text_of, whole_baggage
 from bagtag.propagation.traceparent import continuing, trace_header_names, trace_headers
 
-_OWN_HEADERS = frozenset(("baggage", REQUEST_ID_HEADER, *foundry.HEADERS))
+OWN_HEADERS = frozenset(("baggage", REQUEST_ID_HEADER, *foundry.HEADERS))
+"""The headers that bagtag reads, beside those that name a span."""
 
 H = TypeVar("H", bound=MutableMapping[str, Any])
 
@@ -88,15 +89,10 @@ def remote_parent(headers: Mapping[str, str], members: Mapping[str, str], base: 
     return with_values(continuing(base, headers), {BAGGAGE_KEY: merged})
 
 
-def header_names() -> frozenset[str]:
-    """The headers that bagtag reads, in lower case."""
-    return _OWN_HEADERS | trace_header_names()
-
-
 def read(headers: Any) -> dict[str, str]:
     """The headers that bagtag understands, by lower-case name. Repeated ones are joined, as HTTP has it."""
     found: dict[str, str] = {}
-    wanted = header_names()
+    wanted = OWN_HEADERS | trace_header_names()
     for key, value in headers.items() if hasattr(headers, "items") else headers:
         name = text_of(key).lower()
         if name in wanted and value is not None:

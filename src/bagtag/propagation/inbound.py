@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote
 
 from opentelemetry import context as otel
@@ -25,28 +25,22 @@ from bagtag.context.model import (
     origins_of,
     with_fields,
 )
-from bagtag.context.origins import Origin
+from bagtag.context.origins import NO_ORIGINS, Origin
 from bagtag.context.provenance import user_is_from_foundry
 from bagtag.context.scope import Scope, active_state, open_states
 from bagtag.context.state import State
+from bagtag.context.values import usable_id
 from bagtag.guard import warn_once
 from bagtag.propagation import baggage
-from bagtag.propagation.foundry import Foundry
+from bagtag.propagation.foundry import MEMBER_FIELDS, Foundry, with_foundrys
 from bagtag.propagation.traceparent import CallerSpan, continuing
 from bagtag.tracing.stamping import stamp
 
 REQUEST_ID_HEADER = "x-request-id"
 
+_IDS = ("request_id", "parent_id", "created_at", "call_id")
 _PUNCTUATION = "!#$%()*+/:;=?@[]^{|}"
 _is_request_id = re.compile(rf"[\w.~{re.escape(_PUNCTUATION)}-]{{1,200}}", re.ASCII).fullmatch
-
-
-class Target(NamedTuple):
-    """What an HTTP request asks for, and whether it came by `"asgi"` or `"wsgi"`."""
-
-    interface: str
-    method: str
-    path: str
 
 
 class Inbound(State):
@@ -58,6 +52,8 @@ class Inbound(State):
 
     headers: Mapping[str, str] = {}
     foundry: Foundry | None = None
+    native: Mapping[str, Any] | None = None
+    """The ASGI scope or WSGI environ of an HTTP request, until it has finished."""
     connection: Inbound | None = None
     """For a turn, its WebSocket."""
     error: BaseException | None = None
@@ -73,10 +69,8 @@ class Inbound(State):
     _lasting = EMPTY
     _langfuse: Mapping[str, str] = {}
 
-    def __init__(self, target: Target | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__(construct_unvalidated(UNSET), inbound=True)
-        self.target = target
-        """For an HTTP request, until it has finished."""
         self.baggage_copies: list[dict[str, Any]] = []
         """Ordinary baggage that other instrumentors have read from the same headers."""
 
@@ -87,14 +81,10 @@ class Inbound(State):
         """
         is_first = self._lasting is EMPTY
         self.headers, self.trusted, self.foundry = headers, trusted, foundry
-        members = baggage.parse(headers["baggage"]) if "baggage" in headers else {}
-        theirs = baggage.foreign(members)
-        self.called_by_service = names.REQUEST_ID in members
-        self.holds_received = len(members) - len(theirs) > self.called_by_service
-        self._langfuse = {name: value for name, value in theirs.items() if name.startswith("langfuse_")}
-
+        members = self._read_baggage(headers["baggage"]) if "baggage" in headers else {}
         base = self._surroundings()
-        self.baggage = theirs | baggage.baggage_in(base)
+        if base:
+            self.baggage |= baggage.baggage_in(base)
         self._believe(members)
         self._settle()
 
@@ -120,6 +110,15 @@ class Inbound(State):
             self._lasting = with_fields(self._lasting, request_id=request_id)
             self._settle()
 
+    def adopt_member(self, name: str, value: object) -> None:
+        """Take the session or conversation that Foundry's host has put in the baggage, if `name` is one."""
+        field = MEMBER_FIELDS.get(name)
+        if field is not None and (text := usable_id(value)):
+            self._lasting = with_foundrys(self._lasting, field, text)
+            if self._claimed is not None and user_is_from_foundry(self._claimed):
+                self._claimed = with_foundrys(self._claimed, field, text)
+            self._settle()
+
     def next_turn(self) -> Inbound:
         """A new request on this WebSocket, with all that is known of the connection but its ids."""
         turn = Inbound()
@@ -136,8 +135,17 @@ class Inbound(State):
 
     def response_header(self) -> str:
         """The request id, with anything that could not stand in a header percent-encoded."""
-        request_id = str(self.context.request_id)
+        request_id = self.context.request_id or ""
         return request_id if _is_request_id(request_id) else quote(request_id, _PUNCTUATION)
+
+    def _read_baggage(self, header: str) -> dict[str, str]:
+        members = baggage.parse(header)
+        theirs = baggage.foreign(members)
+        self.baggage = dict(theirs)
+        self.called_by_service = names.REQUEST_ID in members
+        self.holds_received = len(members) - len(theirs) > self.called_by_service
+        self._langfuse = {name: value for name, value in theirs.items() if name.startswith("langfuse_")}
+        return members
 
     def _surroundings(self) -> Context:
         """The OpenTelemetry context to build on, which may hold a server span that began further out."""
@@ -151,25 +159,31 @@ class Inbound(State):
     def _believe(self, members: Mapping[str, str]) -> None:
         request_id = request_id_of(members, self.headers) or self._lasting.request_id or new_id()
         lasting = {**UNSET, "request_id": request_id, "created_at": self._lasting.created_at or now()}
-        claimed = None
+        claimed, origins = None, NO_ORIGINS
         if self.trusted and self.holds_received:
             claimed = baggage.context_in(members, request_id=None)
             lasting["parent_id"] = claimed.parent_id
             claimed = with_fields(claimed, parent_id=None, created_at=None)
         if self.foundry is not None:
-            platform = self.foundry.context_in(self.headers)
-            lasting.update(call_id=platform.call_id, session_id=platform.session_id)
+            platform = self.foundry.context_in(self.headers, members)
+            lasting.update(
+                call_id=platform.call_id, session_id=platform.session_id, thread_id=platform.thread_id
+            )
+            origins = {name: origin for name, origin in origins_of(platform).items() if name != "user_id"}
             if platform.user_id is not None:
                 claimed = platform if claimed is None else _laid_over(platform, claimed)
         self._claimed = claimed
-        origins = {"session_id": Origin.CALLER} if lasting["session_id"] else {}
         self._lasting = construct_unvalidated(lasting, origins, locals_of(self.context))
 
     def _settle(self) -> None:
+        # The lowest layer has origins only if Foundry has put more than ids in it.
         context = self._lasting
-        if self.identified is not None or self._claimed is not None:
+        if self.identified is None and self._claimed is not None and not origins_of(context):
+            fields = {**self._claimed.__dict__, **{name: context.__dict__[name] for name in _IDS}}
+            context = construct_unvalidated(fields, origins_of(self._claimed), locals_of(context))
+        elif self.identified is not None or self._claimed is not None:
             merged = merge(self.identified, self._claimed, context)
-            context = construct_unvalidated(merged.__dict__, origins_of(merged), locals_of(self.context))
+            context = construct_unvalidated(merged.__dict__, origins_of(merged), locals_of(context))
         if self._langfuse:
             self._refuse_langfuse_members(context)
         self.update(context)

@@ -4,8 +4,9 @@ The ASGI and WSGI middleware and the MCP server all follow it: make an `Exchange
 in its scope, tell it what became of the response, and call `finish`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from time import time_ns
+from typing import Any, cast
 
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
@@ -14,7 +15,7 @@ from bagtag import names, runtime
 from bagtag.context.scope import Scope, active_state, detached
 from bagtag.guard import Guard
 from bagtag.propagation.foundry import Foundry
-from bagtag.propagation.inbound import Inbound, Target, inbound_of
+from bagtag.propagation.inbound import Inbound, inbound_of
 from bagtag.tracing import errors
 
 KEY = "bagtag.request"
@@ -27,19 +28,33 @@ _reading = Guard("reading a request's headers")
 _finishing = Guard("recording a request's outcome")
 
 
-def begun_further_out(native: Mapping[str, object], target: Target) -> Inbound | None:
+def begun_further_out(native: Mapping[str, Any]) -> Inbound | None:
     """The request that another middleware has already begun for this ASGI scope or WSGI environ."""
-    request = native.get(KEY)
-    if isinstance(request, Inbound):
-        return request
+    if KEY in native:
+        return cast(Inbound, native[KEY])
     # An adapter between ASGI and WSGI builds a new mapping, as when Flask is mounted in FastAPI.
     request = inbound_of(active_state())
-    if request is None or request.target is None:
+    if request is None or request.native is None or _is_wsgi(request.native) == _is_wsgi(native):
         return None
-    outer = request.target
-    if outer.interface != target.interface and (outer.method, outer.path) == (target.method, target.path):
-        return request
-    return None
+    outer = request.native
+    is_same = _method_of(outer) == _method_of(native) and _path_of(outer) == _path_of(native)
+    return request if is_same else None
+
+
+def _is_wsgi(native: Mapping[str, Any]) -> bool:
+    return "REQUEST_METHOD" in native
+
+
+def _method_of(native: Mapping[str, Any]) -> str:
+    return native.get("method") or native.get("REQUEST_METHOD") or ""
+
+
+def _path_of(native: Mapping[str, Any]) -> str:
+    if _is_wsgi(native):
+        path = f"{native.get('SCRIPT_NAME', '')}{native.get('PATH_INFO', '')}"
+        return path.encode("latin-1", "replace").decode(errors="replace")
+    root, path = native.get("root_path") or "", native.get("path") or ""
+    return path if path.startswith(root) else root + path
 
 
 class Exchange:
@@ -48,52 +63,37 @@ class Exchange:
     With `outer`, it only decides anew what is believed: the exchange that began the request reports it.
     """
 
+    status: int | None = None
+    _unsent_bytes: int | None = None
+    _client_left = False
+
     def __init__(
         self,
         headers: Mapping[str, str],
         *,
         trusted: bool,
         foundry: Foundry | None,
-        target: Target | None = None,
+        native: Mapping[str, Any] | None = None,
         outer: Inbound | None = None,
     ) -> None:
-        self.request = outer or Inbound(target)
+        self.request = outer or Inbound()
+        self.is_nested = self.is_finished = outer is not None
+        if outer is None:
+            self.request.native = native
+        self._started_at = time_ns()
         scope = None
         with _reading:
             scope = self.request.read(headers, trusted=trusted, foundry=foundry)
         self.scope: Scope = scope or detached()
-        self._method = target and target.method
-        self.route: str | None = None
-        self._started_at = time_ns()
-        self.is_nested = outer is not None
-        self._reports = not self.is_nested
-        self._status: int | None = None
-        self._unsent_bytes: int | None = None
-        self._client_left = False
-
-    @property
-    def has_responded(self) -> bool:
-        return self._status is not None
 
     @property
     def has_failed(self) -> bool:
-        return self._status is not None and self._status >= 400
+        return self.status is not None and self.status >= 400
 
-    def response_started(self, status: int, headers: Iterable[tuple[str, str]]) -> str | None:
-        """Returns the `X-Request-ID` to add, unless the application has set its own."""
-        self._status = status
-        has_request_id = False
-        for name, value in headers:
-            name = name.lower()
-            if name == "x-request-id":
-                has_request_id = True
-            elif name == "content-length" and str(value).isdecimal():
-                self._unsent_bytes = int(value)
-        if self._method == "HEAD" or status in (204, 304):
-            self.request.is_answered = True
-        if has_request_id or self.request.context.request_id is None:
-            return None
-        return self.request.response_header()
+    def response_started(self, status: int, content_length: str | bytes | None) -> None:
+        self.status = status
+        if content_length is not None and content_length.isascii() and content_length.isdigit():
+            self._unsent_bytes = int(content_length)
 
     def body_sent(self, size: int, *, last: bool) -> None:
         # A client that has been given every byte may leave before the application says that it is done.
@@ -104,43 +104,48 @@ class Exchange:
             self.request.is_answered = True
 
     def connection_closed(self) -> None:
-        if not (self.request.is_answered or self.has_failed or self._unsent_bytes == 0):
+        native = self.request.native
+        if native is None or self.request.is_answered or self.has_failed:
+            return
+        is_head = self.status is not None and _method_of(native) == "HEAD"
+        if not (is_head or self.status in (204, 304) or self._unsent_bytes == 0):
             self._client_left = True
 
     def finish(self, error: BaseException | None = None) -> None:
         """Call it in the request's scope. Only the first call counts."""
-        if not self._reports:
+        if self.is_finished:
             return
-        self._reports = False
+        self.is_finished = True
         request = self.request
         error, request.error = error or request.error, None
-        target, request.target = request.target, None
-        with _finishing:
-            outcome = self._outcome(error)
-            if outcome is not None and target is not None:
-                self._record(outcome, error, target.method)
-        request_finished()
+        native, request.native = request.native, None
+        if native is not None and (error is not None or self._client_left or self.has_failed):
+            with _finishing:
+                self._record(native, error)
+        current = runtime.current
+        if current.pipeline is not None and current.settings.trust.frozen_between_requests:
+            wait_for_spans()
 
-    def _outcome(self, error: BaseException | None) -> str | None:
-        """`None` for a success, which needs no span."""
+    def _outcome(self, error: BaseException | None) -> str:
         if self._client_left:
             return errors.CANCELLED
         if error is not None:
             return errors.CANCELLED if errors.outcome_of(error) == errors.CANCELLED else errors.FAILED
-        if self._status is None or not self.has_failed:
-            return None
-        return errors.FAILED if self._status >= 500 else errors.COMPLETED
+        return errors.FAILED if self.status is not None and self.status >= 500 else errors.COMPLETED
 
-    def _record(self, outcome: str, error: BaseException | None, method: str) -> None:
+    def _record(self, native: Mapping[str, Any], error: BaseException | None) -> None:
+        method = _method_of(native)
         known = method in _METHODS
         name = method if known else "HTTP"
         attributes: dict[str, str | int] = {names.HTTP_METHOD: method if known else "_OTHER"}
-        if self.route:
-            name = f"{name} {self.route}"
-            attributes[names.HTTP_ROUTE] = self.route
-        if self._status is not None:
-            attributes[names.HTTP_STATUS] = self._status
-        record_outcome(self.request, name, outcome, error, attributes, self._started_at)
+        route = native.get("route")
+        route = getattr(route, "path", route)
+        if isinstance(route, str):
+            name = f"{name} {route}"
+            attributes[names.HTTP_ROUTE] = route
+        if self.status is not None:
+            attributes[names.HTTP_STATUS] = self.status
+        record_outcome(self.request, name, self._outcome(error), error, attributes, self._started_at)
 
 
 def record_outcome(
@@ -175,14 +180,6 @@ def note_error(error: BaseException | None) -> None:
     request = inbound_of(active_state())
     if request is not None:
         (request.connection or request).error = error
-
-
-def request_finished() -> None:
-    """Let the request's spans leave promptly."""
-    if (pipeline := runtime.current.pipeline) is not None:
-        pipeline.request_finished()
-        if runtime.current.settings.trust.frozen_between_requests:
-            pipeline.job_finished()
 
 
 def wait_for_spans() -> None:

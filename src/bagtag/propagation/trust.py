@@ -26,7 +26,7 @@ class Policy:
             raise TypeError(f"foundry must be True or False, not {foundry!r}")
         if trust is None:
             trust = Settings().trust.inbound
-        self._trust = trust
+        self.trust = trust
         self.foundry: Foundry | None = None
         if foundry is not False:
             settings = Settings().trust
@@ -34,18 +34,18 @@ class Policy:
                 self.foundry = Foundry(settings.foundry_session_id)
 
     def trusts(self, environ: object) -> bool:
-        if isinstance(self._trust, bool):
-            return self._trust
+        if isinstance(self.trust, bool):
+            return self.trust
         try:
-            return bool(self._trust(environ))
+            return bool(self.trust(environ))
         except Exception as error:
             return _not_trusted(error)
 
     async def atrusts(self, scope: object) -> bool:
-        if isinstance(self._trust, bool):
-            return self._trust
+        if isinstance(self.trust, bool):
+            return self.trust
         try:
-            answer = self._trust(scope)
+            answer = self.trust(scope)
             if isawaitable(answer):
                 answer = await answer
             return bool(answer)

@@ -12,12 +12,13 @@ from weakref import WeakSet
 from opentelemetry import context as otel
 from opentelemetry.context import Context
 
+from bagtag import runtime
 from bagtag.compat.otel_context import BAGGAGE_KEY, SPAN_KEY, put, remove
 from bagtag.context.model import with_fields
 from bagtag.context.scope import SCOPE, Scope, Visit, active, switch
 from bagtag.context.state import State
 from bagtag.propagation.inbound import Inbound, inbound_of
-from bagtag.propagation.server import record_outcome, request_finished
+from bagtag.propagation.server import record_outcome
 from bagtag.tracing import errors
 
 
@@ -72,14 +73,16 @@ class Turns:
             scope.end()
         self._receivers.clear()
         self.is_open = False
+        self._connection.native = None  # The connection has no outcome of its own.
         if isinstance(error, Exception) and not self.client_left:
             with Visit(self._scope):
                 record_outcome(self._latest, "WebSocket", errors.FAILED, error, {}, self._started_at)
 
     def waiting(self) -> None:
         """The application is ready for another message, so it has probably answered the last."""
-        if self._latest is not self._connection:
-            request_finished()
+        pipeline = runtime.current.pipeline
+        if pipeline is not None and self._latest is not self._connection:
+            pipeline.request_finished()
 
     def _may_move(self, scope: Scope) -> bool:
         """A run stays in the turn in which it began, and so does a block with a request id of its own."""

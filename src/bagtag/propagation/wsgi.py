@@ -7,9 +7,9 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from bagtag.context.scope import Visit
 from bagtag.guard import Guard
-from bagtag.propagation.headers import header_names
-from bagtag.propagation.inbound import Target
+from bagtag.propagation.headers import OWN_HEADERS
 from bagtag.propagation.server import KEY, Exchange, begun_further_out
+from bagtag.propagation.traceparent import trace_header_names
 from bagtag.propagation.trust import AutomaticPolicy, Policy
 from bagtag.propagation.websocket import Turns
 
@@ -25,7 +25,7 @@ def automatic_middleware(automatic: AutomaticPolicy) -> Callable[..., Iterable[b
 
     def wrapper(wrapped: WSGIApplication, app: object, args: Any, kwargs: Any) -> Iterable[bytes]:
         def call(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-            if begun_further_out(environ, _target_of(environ)):
+            if begun_further_out(environ):
                 return wrapped(environ, start_response)
             return serve(wrapped, automatic.policy, environ, start_response)
 
@@ -42,14 +42,16 @@ def serve(
 
     def start(status: str, headers: list[tuple[str, str]], *args: Any, **kwargs: Any) -> Any:
         with _watching:
-            if request_id := exchange.response_started(int(status[:3]), headers):
+            by_name = {name.lower(): value for name, value in headers}
+            exchange.response_started(int(status[:3]), by_name.get("content-length"))
+            if "x-request-id" not in by_name and (request_id := exchange.request.response_header()):
                 headers = [*headers, ("X-Request-ID", request_id)]
         return start_response(status, headers, *args, **kwargs)
 
     had_key = KEY in environ
     environ[KEY] = exchange.request
     try:
-        if str(environ.get("HTTP_UPGRADE")).lower() == "websocket" and not exchange.is_nested:
+        if environ.get("HTTP_UPGRADE", "").lower() == "websocket" and not exchange.is_nested:
             environ[TURNS_KEY] = Turns(exchange.request, exchange.scope)
         return _Response(exchange, environ).of(app, start)
     finally:
@@ -61,21 +63,14 @@ def begin(environ: WSGIEnvironment, policy: Policy) -> Exchange:
     trusted = policy.trusts(environ)
     headers = {}
     with _reading:
-        headers = {name: environ[key] for key, name in _environ_keys(header_names()) if key in environ}
-    target = _target_of(environ)
-    outer = begun_further_out(environ, target)
-    return Exchange(headers, trusted=trusted, foundry=policy.foundry, target=target, outer=outer)
+        headers = {name: environ[key] for key, name in _environ_keys(trace_header_names()) if key in environ}
+    outer = begun_further_out(environ)
+    return Exchange(headers, trusted=trusted, foundry=policy.foundry, native=environ, outer=outer)
 
 
 @lru_cache(maxsize=4)
-def _environ_keys(names: frozenset[str]) -> list[tuple[str, str]]:
-    return [("HTTP_" + name.upper().replace("-", "_"), name) for name in names]
-
-
-def _target_of(environ: WSGIEnvironment) -> Target:
-    path = f"{environ.get('SCRIPT_NAME', '')}{environ.get('PATH_INFO', '')}"
-    path = path.encode("latin-1", "replace").decode(errors="replace")
-    return Target("wsgi", environ.get("REQUEST_METHOD", ""), path)
+def _environ_keys(trace_headers: frozenset[str]) -> list[tuple[str, str]]:
+    return [("HTTP_" + name.upper().replace("-", "_"), name) for name in OWN_HEADERS | trace_headers]
 
 
 class _Response:
@@ -144,10 +139,11 @@ class _Response:
             self._end(None)
 
     def _finish(self, error: BaseException | None) -> None:
+        if self._exchange.is_finished:
+            return
         if self._turns is not None and self._turns.is_open:
             # WebSocket libraries end the response in odd ways, such as by raising `StopIteration`.
             self._turns.finish(self._exchange.request.error)
-            self._exchange.request.target = None
         with self._in_request:
             self._exchange.finish(error)
 

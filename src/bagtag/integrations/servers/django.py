@@ -55,15 +55,15 @@ def _test_request(automatic: AutomaticPolicy, wrapped: Any, handler: object, arg
 async def _async_test_request(
     automatic: AutomaticPolicy, wrapped: Any, handler: object, args: Any, kwargs: Any
 ) -> Any:
-    exchange = await asgi.begin(args[0], automatic.policy)
+    exchange = asgi.begin(args[0], automatic.policy, await automatic.policy.atrusts(args[0]))
     with exchange.scope:
         return _finish(exchange, await wrapped(*args, **kwargs))
 
 
 def _finish(exchange: Exchange, response: Any) -> Any:
     with _guard:
-        if request_id := exchange.response_started(response.status_code, response.items()):
-            response["X-Request-ID"] = request_id
+        exchange.response_started(response.status_code, content_length=None)
+        response.setdefault("X-Request-ID", exchange.request.response_header())
         if response.streaming:
             read = _read_async if response.is_async else _read
             response.streaming_content = bind(read(response.streaming_content))

@@ -14,7 +14,7 @@ _FOUNDRY = "azure.ai.agentserver.core._request_id"
 
 _BELIEVE_EVERYBODY = Policy(trust=True, foundry=False)
 
-_guard = Guard("reading the request id of Foundry's host")
+_guard = Guard("reading what Foundry's host says of a request")
 
 
 def install(patches: Patches) -> None:
@@ -34,7 +34,12 @@ def install(patches: Patches) -> None:
     patches.wrap("starlette.applications:Starlette.__call__", call)
     # FastAPI starts its server span before it calls Starlette.
     patches.after_import(_FASTAPI, lambda: patches.wrap(f"{_FASTAPI}:FastAPI.__call__", call))
-    patches.after_import(_FOUNDRY, lambda: patches.wrap(f"{_FOUNDRY}:_resolve_request_id", _adopt_hosts_id))
+    patches.after_import(_FOUNDRY, lambda: _hook_foundrys_host(patches))
+
+
+def _hook_foundrys_host(patches: Patches) -> None:
+    patches.wrap(f"{_FOUNDRY}:_resolve_request_id", _adopt_hosts_id)
+    patches.wrap("opentelemetry.baggage:set_baggage", _adopt_hosts_member)
 
 
 def _adopt_hosts_id(wrapped: Any, _: object, args: Any, kwargs: Any) -> Any:
@@ -44,3 +49,11 @@ def _adopt_hosts_id(wrapped: Any, _: object, args: Any, kwargs: Any) -> Any:
         if (request := inbound_of(active_state())) is not None:
             request.adopt_id(hosts_id)
     return hosts_id
+
+
+def _adopt_hosts_member(wrapped: Any, _: object, args: Any, kwargs: Any) -> Any:
+    """The host finds the session and the conversation in the request's body, and puts them in the baggage."""
+    with _guard:
+        if len(args) >= 2 and (request := inbound_of(active_state())) is not None:
+            request.adopt_member(args[0], args[1])
+    return wrapped(*args, **kwargs)
