@@ -7,7 +7,7 @@ import pytest
 
 import bagtag
 from bagtag import RequestContext
-from tests.support.frameworks import QUESTION
+from tests.support.frameworks import QUESTION, call
 from tests.support.spans import errors, outcomes, values
 
 af = pytest.importorskip("agent_framework")
@@ -68,6 +68,19 @@ async def test_an_agent_with_fewer_layers_is_one_run_too(bagtag_spans):
         QUESTION, session=af.AgentSession(session_id="t")
     )
     assert [(context.agent_id, context.thread_id) for context in bagtag_spans.contexts] == [("plain", "t")]
+
+
+@pytest.mark.parametrize("way", ["arun", "astream"])
+def test_with_its_own_instrumentation_off_bagtag_makes_the_spans(way, bagtag_spans, monkeypatch):
+    monkeypatch.setattr(af.observability.OBSERVABILITY_SETTINGS, "enable_instrumentation", False)
+    call(AgentFramework(), way)
+    assert bagtag_spans.tree().splitlines() == [
+        "invoke_agent support",
+        "  chat scripted-1",
+        "  execute_tool work",
+        "  chat scripted-1",
+    ]
+    assert values(bagtag_spans.named("chat"), "gen_ai.usage.output_tokens") == {5}
 
 
 async def test_a_session_holds_the_pause_only_while_it_lasts(bagtag_spans):

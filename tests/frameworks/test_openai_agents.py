@@ -190,6 +190,27 @@ async def test_a_models_stream_need_not_be_a_generator(bagtag_spans):
     assert values(bagtag_spans.named("chat"), "gen_ai.usage.output_tokens") == {5}
 
 
+@pytest.mark.parametrize(
+    ("module", "left_to_bagtag"),
+    [
+        ("openinference.instrumentation.openai_agents", []),
+        ("opentelemetry.instrumentation.genai.openai_agents", ["chat scripted-1"] * 2),
+        ("application.audit", ["chat scripted-1", "execute_tool work", "chat scripted-1"]),
+    ],
+)
+def test_steps_that_another_instrumentor_traces_are_left_to_it(module, left_to_bagtag, bagtag_spans):
+    hooks = dict.fromkeys(agents.TracingProcessor.__abstractmethods__, lambda *args: None)
+    listener = type("Listener", (agents.TracingProcessor,), hooks | {"__module__": module})()
+    agents.set_trace_processors([listener])
+    agents.set_tracing_disabled(False)
+    try:
+        OpenAIAgents().run()
+    finally:
+        agents.set_tracing_disabled(True)
+        agents.set_trace_processors([])
+    assert [span.name for span in bagtag_spans] == ["invoke_agent support", *left_to_bagtag]
+
+
 async def test_a_shell_tool_has_a_span(bagtag_spans):
     from agents import testing
 

@@ -1,17 +1,20 @@
-"""Adopts the framework's model and tool spans, so that they follow bagtag's settings for content."""
+"""Adopts the framework's model and tool spans, so that they follow bagtag's settings for content.
+
+Where it makes none, because its instrumentation is off or a client lacks that layer, bagtag makes them.
+"""
 
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from agent_framework import ResponseStream
-from agent_framework.observability import ChatTelemetryLayer
+from agent_framework import ResponseStream, observability
 from opentelemetry import trace
 
 from bagtag import names
 from bagtag.compat.otel_spans import attributes_of
 from bagtag.compat.patching import Patches
 from bagtag.guard import Guard
+from bagtag.integrations.frameworks.agent_framework import streams
 from bagtag.integrations.frameworks.agent_framework.messages import parts_of, plain, read_message
 from bagtag.tracing import wrappers
 from bagtag.tracing.operations import ModelCall, ToolExecution, adopted_by
@@ -27,7 +30,7 @@ from bagtag.tracing.records import (
 )
 from bagtag.tracing.wrappers import Args, Kwargs, argument
 
-OWN_METRICS = frozenset({names.MODEL_DURATION_METRIC, names.TOKEN_METRIC})
+_OWN_METRICS = frozenset({names.MODEL_DURATION_METRIC, names.TOKEN_METRIC})
 
 _watching = Guard("reading an Agent Framework reply")
 
@@ -37,16 +40,14 @@ def install(patches: Patches) -> None:
     patches.wrap("agent_framework:FunctionTool._invoke_function", _invoke_function)
 
 
-def _unadopted_span(operation: str) -> trace.Span | None:
-    """The current span, if the framework has just started it for `operation`. Its tracing may be off."""
-    span = trace.get_current_span()
-    scope = getattr(span, "instrumentation_scope", None)
-    if scope is None or scope.name != "agent_framework" or adopted_by(span) is not None:
-        return None
-    return span if attributes_of(span).get(names.OPERATION) == operation else None
-
-
 def _get_response(get_response: Any, client: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not (
+        observability.OBSERVABILITY_SETTINGS.ENABLED and isinstance(client, observability.ChatTelemetryLayer)
+    ):
+        if kwargs.get("stream"):
+            return streams.traced(_begin_model_call, get_response, client, args, kwargs)
+        return wrappers.coroutine(_begin_model_call, get_response, client, args, kwargs)
+
     call = wrappers.start(_adopt_model_call, client, args, kwargs)
     result = get_response(*args, **kwargs)
     if call is None:
@@ -59,9 +60,18 @@ def _get_response(get_response: Any, client: Any, args: Args, kwargs: Kwargs) ->
     return result
 
 
-async def _keep_result(operation: ModelCall | ToolExecution, awaitable: Any) -> Any:
-    """The operation ends with the framework's span, and reads the result then."""
-    operation.detail = result = await awaitable
+def _native_span(operation: str) -> trace.Span | None:
+    """The current span, if it is recording and the framework has just started it for `operation`."""
+    span = trace.get_current_span()
+    scope = getattr(span, "instrumentation_scope", None)
+    if scope is None or scope.name != "agent_framework" or adopted_by(span) is not None:
+        return None
+    return span if attributes_of(span).get(names.OPERATION) == operation else None
+
+
+async def _keep_result(call: ModelCall | ToolExecution, awaitable: Any) -> Any:
+    """The call ends with the framework's span, and reads the result then."""
+    call.detail = result = await awaitable
     return result
 
 
@@ -71,24 +81,34 @@ def _note_update(call: ModelCall, update: Any) -> None:
 
 
 def _adopt_model_call(client: Any, args: Args, kwargs: Kwargs) -> ModelCall | None:
-    span = _unadopted_span("chat")
-    if span is None or not isinstance(client, ChatTelemetryLayer):
+    span = _native_span("chat")
+    if span is None:
         return None
+    call = ModelCall(_request(client, args, kwargs), span=span)
+    call.own_metrics = _OWN_METRICS
+    call.read_result = lambda _: _read_reply(call.detail)
+    return call
+
+
+def _begin_model_call(client: Any, args: Args, kwargs: Kwargs) -> ModelCall:
+    call = ModelCall(_request(client, args, kwargs))
+    call.read_result, call.on_chunk = _read_reply, partial(_note_update, call)
+    return call
+
+
+def _request(client: Any, args: Args, kwargs: Kwargs) -> ModelRequest:
     options = kwargs.get("options") or {}
     history = list(argument(args, kwargs, 0, "messages"))  # The tool loop goes on adding to the list.
-    request = ModelRequest(
-        attributes_of(span).get(names.REQUEST_MODEL, "unknown"),
-        provider=client.otel_provider_name,
+    url = client.service_url()
+    return ModelRequest(
+        options.get("model") or getattr(client, "model", None) or "unknown",
+        provider=getattr(client, "otel_provider_name", None) or getattr(client, "OTEL_PROVIDER_NAME", None),
         parameters=options,
         streaming=bool(kwargs.get("stream")),
-        server_url=client.service_url(),
+        server_url=url if "://" in str(url) else None,
         messages=Messages(history, read_message, partial(_instructions, options)),
         tools=partial(_definitions, options),
     )
-    call = ModelCall(request, span=span)
-    call.own_metrics = OWN_METRICS
-    call.read_result = lambda _: _read_reply(call)
-    return call
 
 
 def _instructions(options: Any) -> str | None:
@@ -102,8 +122,7 @@ def _definitions(options: Any) -> Iterator[ToolDefinition]:
             yield ToolDefinition(tool.name, tool.description, tool.parameters())
 
 
-def _read_reply(call: ModelCall) -> ModelResponse:
-    reply = call.detail
+def _read_reply(reply: Any) -> ModelResponse:
     if reply is None:
         return ModelResponse()
     used = reply.usage_details or {}
@@ -128,15 +147,14 @@ def _read_reply(call: ModelCall) -> ModelResponse:
 
 
 def _invoke_function(invoke: Any, tool: Any, args: Args, kwargs: Kwargs) -> Any:
-    execution = wrappers.start(_adopt_tool_call, tool, args, kwargs)
+    if _native_span("execute_tool") is None:
+        return wrappers.coroutine(_begin_tool_call, invoke, tool, args, kwargs)
+    execution = wrappers.start(_begin_tool_call, tool, args, kwargs)
     running = invoke(*args, **kwargs)
     return running if execution is None else _keep_result(execution, running)
 
 
-def _adopt_tool_call(tool: Any, args: Args, kwargs: Kwargs) -> ToolExecution | None:
-    span = _unadopted_span("execute_tool")
-    if span is None:
-        return None
+def _begin_tool_call(tool: Any, args: Args, kwargs: Kwargs) -> ToolExecution:
     given = argument(args, kwargs, 0, "call_kwargs")
 
     def arguments() -> object:
@@ -144,6 +162,8 @@ def _adopt_tool_call(tool: Any, args: Args, kwargs: Kwargs) -> ToolExecution | N
         declared = tool.parameters().get("properties", {})
         return {name: value for name, value in given.items() if name in declared}
 
-    execution = ToolExecution(ToolCall(tool.name, arguments=arguments), span=span)
-    execution.read_result = lambda _: ToolResult(lambda: plain(execution.detail))
+    execution = ToolExecution(ToolCall(tool.name, arguments=arguments), span=_native_span("execute_tool"))
+    execution.read_result = lambda result: ToolResult(
+        partial(plain, execution.detail if execution.adopted else result)
+    )
     return execution

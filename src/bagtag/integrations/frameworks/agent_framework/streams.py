@@ -1,4 +1,4 @@
-"""Keeps a `ResponseStream` in the run that made it, whoever reads it.
+"""Keeps a `ResponseStream` in the run or model call that made it, whoever reads it.
 
 Callers use its many methods, which return the stream itself, and the framework asks for its class. A
 proxy would be dropped at the first `await stream`, so the stream is given a subclass instead.
@@ -13,48 +13,48 @@ from agent_framework import ResponseStream
 from bagtag.context.scope import Snapshot
 from bagtag.context.streams import IsolatedContext
 from bagtag.tracing import wrappers
-from bagtag.tracing.operations import Run
+from bagtag.tracing.operations import Operation
 from bagtag.tracing.wrappers import Args, Begin, Kwargs
 
 
 def traced(begin: Begin, function: Any, instance: object, args: Args, kwargs: Kwargs) -> Any:
-    """The framework starts its span at the call, so the run starts then too."""
-    run = wrappers.start(begin, instance, args, kwargs)
-    if run is None:
+    """The framework starts its span at the call, so the operation starts then too."""
+    operation = wrappers.start(begin, instance, args, kwargs)
+    if operation is None:
         return function(*args, **kwargs)
     try:
         stream = function(*args, **kwargs)
     except BaseException as error:
-        run.end(error)
+        operation.end(error)
         raise
     if not isinstance(stream, ResponseStream):
-        run.end()
+        operation.end()
         return stream
-    within_run = Snapshot()
-    run.leave()
+    inside = Snapshot()
+    operation.leave()
     if type(stream) is not ResponseStream:
-        # It is another run's stream, passed on as it is, or of a class that must not be replaced.
+        # It is another operation's stream, passed on as it is, or of a class that must not be replaced.
         stream = ResponseStream.from_awaitable(stream)
     stream.__class__ = _TracedStream
-    stream._bagtag = reading = _Reading(run, within_run)
+    stream._bagtag = reading = _Reading(operation, inside)
     weakref.finalize(stream, reading.drop).atexit = False
     return stream
 
 
 class _Reading:
-    """Does each step of one stream within its run. It never refers to the stream, which may be dropped."""
+    """Does each step of a stream within its operation. It never refers to the stream, which may be dropped."""
 
-    def __init__(self, run: Run, within_run: Snapshot) -> None:
-        self.run = run
+    def __init__(self, operation: Operation, inside: Snapshot) -> None:
+        self.operation = operation
         self.busy = False
-        """The stream's methods call each other, and only the outermost call enters and ends the run."""
-        self._within_run = within_run
+        """The stream's methods call each other, and only the outermost call enters and ends the operation."""
+        self._inside = inside
         self._isolated: IsolatedContext | None = None
 
     async def step(self, awaitable: Any) -> Any:
-        if self.busy or not self.run.open:
+        if self.busy or not self.operation.open:
             return await awaitable
-        isolated = self._isolated = self._isolated or IsolatedContext(self._within_run)
+        isolated = self._isolated = self._isolated or IsolatedContext(self._inside)
         isolated.sync()
         self.busy = True
         try:
@@ -62,7 +62,7 @@ class _Reading:
         except StopAsyncIteration:
             raise
         except BaseException as error:
-            self.run.end(error)
+            self.operation.end(error)
             raise
         finally:
             self.busy = False
@@ -70,10 +70,10 @@ class _Reading:
 
     def end(self, error: BaseException | None, response: object = None) -> None:
         if not self.busy:
-            self.run.end(error, response)
+            self.operation.end(error, response)
 
     def drop(self) -> None:
-        self.run.end(GeneratorExit())
+        self.operation.end(GeneratorExit())
 
 
 class _TracedStream(ResponseStream):  # type: ignore[misc]
@@ -84,15 +84,15 @@ class _TracedStream(ResponseStream):  # type: ignore[misc]
         try:
             update = await reading.step(super().__anext__())
         except StopAsyncIteration:
-            if reading.run.open and not reading.busy:
+            if reading.operation.open and not reading.busy:
                 reading.end(None, await super().get_final_response())  # The stream has made it by now.
             raise
-        if reading.run.on_chunk is not None:
-            reading.run.on_chunk(update)
+        if reading.operation.on_chunk is not None:
+            reading.operation.on_chunk(update)
         return update
 
     def __await__(self) -> Generator[Any, None, Any]:
-        if self._bagtag.busy or not self._bagtag.run.open:
+        if self._bagtag.busy or not self._bagtag.operation.open:
             return super().__await__()  # type: ignore[no-any-return]
         return self._bagtag.step(super().__await__()).__await__()
 

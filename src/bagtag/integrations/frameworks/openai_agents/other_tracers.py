@@ -1,18 +1,33 @@
-"""Other instrumentors of the SDK are its trace processors. While one listens, the steps are left to it."""
+"""Other instrumentors of the SDK are its trace processors. A step that one traces gets no second span."""
 
+from enum import Enum
 from typing import Any
 
 from agents.tracing import setup
 
-_MAKE_SPANS = ("openinference.", "opentelemetry.", "logfire.", "microsoft.opentelemetry.")
+from bagtag.integrations.frameworks.model_apis.fields import get
+
+_TOOLS_ONLY = "opentelemetry.instrumentation.genai."
+"""This one leaves model calls to an instrumentor of the model's client."""
+_ALL_STEPS = ("openinference.", "opentelemetry.", "logfire.", "microsoft.opentelemetry.")
 
 
-def are_listening(config: Any) -> bool:
+class Traced(Enum):
+    NOTHING = "nothing"
+    TOOLS = "tools"
+    ALL_STEPS = "all steps"
+
+
+def traced_by_others(config: Any) -> Traced:
     # `get_trace_provider()` would make a provider, and with it the client that uploads to OpenAI.
-    provider: Any = getattr(setup, "GLOBAL_TRACE_PROVIDER", None)
-    if provider is None or getattr(provider, "_disabled", False):
-        return False
-    if config.get("tracing_disabled") if isinstance(config, dict) else config and config.tracing_disabled:
-        return False
-    processors = getattr(getattr(provider, "_multi_processor", None), "_processors", ())
-    return any(type(each).__module__.startswith(_MAKE_SPANS) for each in (provider, *processors))
+    provider = getattr(setup, "GLOBAL_TRACE_PROVIDER", None)
+    if provider is None or getattr(provider, "_disabled", False) or get(config, "tracing_disabled"):
+        return Traced.NOTHING
+    traced = Traced.NOTHING
+    for listener in (provider, *getattr(getattr(provider, "_multi_processor", None), "_processors", ())):
+        module = type(listener).__module__
+        if module.startswith(_TOOLS_ONLY):
+            traced = Traced.TOOLS
+        elif module.startswith(_ALL_STEPS):
+            return Traced.ALL_STEPS
+    return traced

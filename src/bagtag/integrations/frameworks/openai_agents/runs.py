@@ -11,8 +11,10 @@ from agents.run_state import RunState
 from bagtag.compat.patching import Patches
 from bagtag.context import carriers
 from bagtag.guard import Guard
+from bagtag.integrations.frameworks.model_apis.fields import get
 from bagtag.integrations.frameworks.openai.responses import read_input
-from bagtag.integrations.frameworks.openai_agents import other_tracers, states
+from bagtag.integrations.frameworks.openai_agents import states
+from bagtag.integrations.frameworks.openai_agents.other_tracers import Traced, traced_by_others
 from bagtag.tracing import wrappers
 from bagtag.tracing.operations import Run
 from bagtag.tracing.records import Approval, RunInfo
@@ -58,14 +60,14 @@ def _begin(runner: object, args: Args, kwargs: Kwargs, *, streaming: bool = Fals
     run = Run(info)
     run.on_end = partial(_read_result, run)
     with _reading:
-        run.traced_elsewhere = other_tracers.are_listening(kwargs.get("run_config"))
+        run.detail = traced_by_others(kwargs.get("run_config"))
+        run.traced_elsewhere = run.detail is Traced.ALL_STEPS
     return run
 
 
 def _thread_id(kwargs: Kwargs) -> object:
-    config = kwargs.get("run_config")
-    group_id = config.get("group_id") if isinstance(config, dict) else getattr(config, "group_id", None)
-    return kwargs.get("conversation_id") or getattr(kwargs.get("session"), "session_id", None) or group_id
+    session_id = getattr(kwargs.get("session"), "session_id", None)
+    return kwargs.get("conversation_id") or session_id or get(kwargs.get("run_config"), "group_id")
 
 
 def _approvals(state: RunState[Any]) -> Iterator[Approval]:

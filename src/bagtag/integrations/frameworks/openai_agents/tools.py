@@ -7,6 +7,7 @@ from typing import Any
 from bagtag.compat.patching import Patches
 from bagtag.guard import Guard
 from bagtag.integrations.frameworks.model_apis.fields import get
+from bagtag.integrations.frameworks.openai_agents.other_tracers import Traced
 from bagtag.tracing import wrappers
 from bagtag.tracing.operations import ToolExecution, current_run
 from bagtag.tracing.records import ToolCall, ToolResult
@@ -36,11 +37,14 @@ def install(patches: Patches) -> None:
         wrappers.trace(patches, f"{internal}.tool_actions:{action}.execute", partial(_begin_built_in, field))
 
 
+def _start(call: ToolCall) -> ToolExecution:
+    run = current_run()
+    return ToolExecution(call, traced_elsewhere=run is not None and run.detail is Traced.TOOLS)
+
+
 def _begin_function(_: object, args: Args, kwargs: Kwargs) -> ToolExecution:
     arguments = kwargs["arguments"]
-    tool = ToolExecution(
-        ToolCall(kwargs["function_tool"].name, kwargs["context"].tool_call_id, lambda: arguments)
-    )
+    tool = _start(ToolCall(kwargs["function_tool"].name, kwargs["context"].tool_call_id, lambda: arguments))
     tool.read_result = partial(_read_output, tool)
     _running.set(tool)
     return tool
@@ -68,7 +72,7 @@ def _begin_built_in(field: str, action: object, args: Args, kwargs: Kwargs) -> T
     def arguments() -> object:
         return get(asked, "input") or get(asked, "actions") or get(asked, "action") or get(asked, "operation")
 
-    tool = ToolExecution(ToolCall(getattr(planned, field).name, get(asked, "call_id"), arguments))
+    tool = _start(ToolCall(getattr(planned, field).name, get(asked, "call_id"), arguments))
     tool.read_result = lambda item: ToolResult(lambda: getattr(item, "output", None))
     return tool
 
