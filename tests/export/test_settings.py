@@ -157,6 +157,12 @@ def test_any_percent_encoded_headers_are_read_back(headers):
     assert dict(otlp(HEADERS=written).headers) == headers
 
 
+def test_a_header_that_grpc_would_refuse_and_print_is_refused_first():
+    with pytest.raises(SettingError, match="HEADERS") as caught:
+        otlp(PROTOCOL="grpc", HEADERS="key=hunter2,odd!=1")
+    assert "hunter2" not in str(caught.value)
+
+
 def provider_for(**variables):
     provider = DefaultTracerProvider(Settings(environment=Environment(variables)).export.provider)
     provider.shutdown()

@@ -31,22 +31,23 @@ def processors_of(owner: object) -> Processors:
 def _processor_field(owner: object) -> tuple[SpanProcessor, str] | None:
     """The group that holds the processors, and its field for them. Both are found by type, not by name."""
     for group in list(getattr(owner, "__dict__", {}).values()):
-        if isinstance(group, SpanProcessor):
-            for name, value in list(vars(group).items()):
+        if isinstance(group, SpanProcessor) and hasattr(group, "add_span_processor"):
+            for name, value in list(getattr(group, "__dict__", {}).items()):
                 if isinstance(value, tuple) and all(hasattr(item, "on_end") for item in value):
                     return group, name
     return None
 
 
-def add_first(provider: Any, processor: SpanProcessor) -> None:
-    """Add a processor ahead of the others if that can be done, and otherwise after them."""
+def add_first(provider: object, processor: SpanProcessor) -> bool:
+    """Add a processor ahead of the others, unless it is there already, and say whether that could be done."""
     found = _processor_field(provider)
     if found is None:
-        provider.add_span_processor(processor)
-        return
+        return False
     group, name = found
     with getattr(group, "_lock", nullcontext()):
-        setattr(group, name, (processor, *getattr(group, name)))
+        if processor not in getattr(group, name):
+            setattr(group, name, (processor, *getattr(group, name)))
+    return True
 
 
 def queue_of(processor: object) -> deque[Any] | None:

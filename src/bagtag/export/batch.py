@@ -97,7 +97,7 @@ class BatchQueue(Generic[T]):
         elif self._new_count >= self._max_batch:
             self._note_full_batch()
         if exits.begun:
-            exits.finish()
+            exits.send_late_span()
 
     def store(self, source: Any, prepare: Callable[[Any], tuple[T, int]]) -> None:
         """The second half of `add_lazily`, which `Workers.prepare` calls."""

@@ -15,6 +15,7 @@ from opentelemetry.util.types import Attributes
 
 from bagtag.compat import otel_provider
 from bagtag.compat.forks import in_forked_child
+from bagtag.export.processor import RoutingSpanProcessor
 from bagtag.guard import warn_once
 from bagtag.propagation.trust import trusts_remote_parent
 from bagtag.settings.provider import ProviderSettings
@@ -100,7 +101,7 @@ class DefaultTracerProvider(TracerProvider, trace.ProxyTracerProvider):
         if self.delegate is not None:
             self.delegate.add_span_processor(span_processor)
             return
-        if span_processor is not vars(self).get("bagtag_router"):
+        if not isinstance(span_processor, RoutingSpanProcessor):
             self.external_processors.append(span_processor)
         super().add_span_processor(span_processor)
 

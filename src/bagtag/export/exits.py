@@ -6,13 +6,14 @@ The state is the process's and not the runtime's, since a `SinkProcessor` works 
 
 import atexit
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Protocol
 
 from bagtag.compat.forks import in_forked_child
-from bagtag.export.waiting import Future
+from bagtag.export.waiting import THREAD_PREFIX, Future
 from bagtag.guard import Guard
 
 RETRY_SECONDS = 0.5
@@ -49,6 +50,8 @@ begun = False
 """Whether the process is exiting, so that a span that ends now must be sent at once."""
 
 _sources: list[Callable[[], Sequence[Sender]]] = []
+_finishing: set[int] = set()
+"""The threads that are inside `finish`."""
 _given_up_until: weakref.WeakKeyDictionary[Sender, float] = weakref.WeakKeyDictionary()
 
 
@@ -92,8 +95,20 @@ def finish() -> None:
     global begun
     begun = True
     if not sys.is_finalizing():  # By then no other thread runs.
-        with _guard:
-            drain(list(dict.fromkeys(sender for source in _sources for sender in source())))
+        _finishing.add(threading.get_ident())
+        try:
+            with _guard:
+                drain(list(dict.fromkeys(sender for source in _sources for sender in source())))
+        finally:
+            _finishing.discard(threading.get_ident())
+
+
+def send_late_span() -> None:
+    """For a span that is queued once exit has begun, when nothing else may come to send it."""
+    # A sink that queues more as it is flushed, or as it sends, is being waited for already.
+    is_export_thread = threading.current_thread().name.startswith(THREAD_PREFIX)
+    if threading.get_ident() not in _finishing and not is_export_thread:
+        finish()
 
 
 def resume() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
@@ -28,6 +28,9 @@ from bagtag.tracing.stamping import StampingSpanProcessor
 
 if TYPE_CHECKING:
     from bagtag.export.provider import Pipeline
+
+_ROUTER = "bagtag_router"
+"""The attribute under which a provider keeps its routing processor."""
 
 _guard = Guard("passing a span on")
 
@@ -101,14 +104,16 @@ class RoutingSpanProcessor(EndingSpanProcessor):
         self._lock = new_lock()
 
     @classmethod
-    def on(cls, provider: object, *, made_by_bagtag: bool) -> RoutingSpanProcessor:
+    def on(cls, provider: Any, *, made_by_bagtag: bool) -> RoutingSpanProcessor:
         """The provider's routing processor, which is added if it has none."""
-        router = vars(provider).get("bagtag_router")
-        if not isinstance(router, cls):
-            router = vars(provider)["bagtag_router"] = cls(
-                processors_of(provider), made_by_bagtag=made_by_bagtag
-            )
-            add_first(provider, router)  # Other processors read a span's attributes as it starts.
+        router: RoutingSpanProcessor | None = vars(provider).get(_ROUTER)
+        is_new = router is None
+        if router is None:
+            router = cls(processors_of(provider), made_by_bagtag=made_by_bagtag)
+            vars(provider)[_ROUTER] = router
+        # First, since other processors read a span's attributes as it starts.
+        if not add_first(provider, router) and is_new:
+            provider.add_span_processor(router)
         return router
 
     def serve(self, pipeline: Pipeline | None) -> None:

@@ -69,7 +69,7 @@ class OtlpSettings:
             url=endpoint.url,
             address=endpoint.address,
             insecure=endpoint.insecure,
-            headers=_headers(environment),
+            headers=_headers(environment, endpoint.protocol),
             timeout=_timeout(environment),
             compression=_compression(environment),
             tls=TlsFiles(
@@ -167,7 +167,7 @@ def _is_insecure(environment: Environment, *, default: bool) -> bool:
     return FLAGS.get(value.lower(), False)
 
 
-def _headers(environment: Environment) -> tuple[tuple[str, str], ...]:
+def _headers(environment: Environment, protocol: str) -> tuple[tuple[str, str], ...]:
     name = variable(environment, "HEADERS")
     headers = {}
     # If each pair has quotes of its own, only the outermost two have been removed.
@@ -182,6 +182,9 @@ def _headers(environment: Environment) -> tuple[tuple[str, str], ...]:
                 f"{name} cannot be read at its entry number {position}; write name=value pairs with commas "
                 "between them, and percent-encode only the values, as in Authorization=Bearer%20abc"
             )
+        if protocol == "grpc" and not re.fullmatch(r"[\w.-]+", found[1]):
+            # gRPC's own error would quote every header.
+            raise SettingError(f"{name} has a name that gRPC does not allow, at its entry number {position}")
         headers[found[1].lower()] = value
     return tuple(headers.items())
 

@@ -56,6 +56,7 @@ class HttpClient:
         self._authorities = self._tls.certificate or certificate_bundle(Environment())
         self._ssl_context: ssl.SSLContext | None = None
         self._managers: dict[tuple[str, str], urllib3.PoolManager] = {}
+        self._inherited: list[object] = []
 
     def export(self, url: str, headers: Mapping[str, str], body: bytes, advice: Advice) -> None:
         """Send an `ExportTraceServiceRequest`, and return if all its spans were accepted."""
@@ -121,7 +122,8 @@ class HttpClient:
             manager.clear()
 
     def after_fork(self) -> None:
-        # Dropping a socket only closes the child's copy of it.
+        # A pool that is freed takes its lock, which one of the parent's threads may have been holding.
+        self._inherited.append(self._managers)
         self._managers = {}
 
     def _manager(self, url: str) -> urllib3.PoolManager:

@@ -1,3 +1,0 @@
-"""Kept only until the other sinks import `sizes`."""
-
-from bagtag.export.sizes import size_of as size_of
