@@ -3,7 +3,7 @@
 import asyncio
 from functools import cache
 
-from pytest import importorskip
+from pytest import importorskip, skip
 
 SYSTEM, QUESTION = "Be brief.", "Where is order 7?"
 TEMPERATURE, MAX_TOKENS = 0.5, 200
@@ -74,6 +74,8 @@ def pydantic_ai_model(api, url, name=None):
             name, provider=load("providers.anthropic.AnthropicProvider")(**where)
         )
     if api == "gemini":
+        if not hasattr(importorskip("google.genai.types").FinishReason, "CONTINUATION"):
+            skip("PydanticAI needs a newer google-genai than the oldest LangChain allows")
         return load("models.google.GoogleModel")(
             name, provider=load("providers.google.GoogleProvider")(**where)
         )

@@ -235,6 +235,7 @@ ANTHROPIC_WAYS = {
 @pytest.mark.parametrize("own_spans", [None, False], ids=["its own span", "its tracing off"])
 @pytest.mark.parametrize("way", ANTHROPIC_WAYS)
 def test_one_span_has_all_of_an_anthropic_call(way, own_spans, server, bagtag_spans):
+    pytest.importorskip("anthropic._tracing")
     anthropic = pytest.importorskip("anthropic")
     bagtag.setup(capture_content=True)
     server.will_say(Reply(cache_write=60))

@@ -99,7 +99,9 @@ def test_running_totals_within_invoke(server, bagtag_spans):
 
 def test_a_model_that_wraps_another_is_not_billed_again(server, bagtag_spans):
     class Router(BaseChatModel):
-        _llm_type = "router"
+        @property
+        def _llm_type(self):
+            return "router"
 
         def _generate(self, messages, *args, **kwargs):
             reply = clients.langchain_model("openai", server.url).invoke(messages)
