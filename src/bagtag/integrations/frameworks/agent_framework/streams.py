@@ -42,7 +42,7 @@ def traced(begin: Begin, function: Any, instance: object, args: Args, kwargs: Kw
 
 
 class _Reading:
-    """Does each step of a stream within its operation. It never refers to the stream, which may be dropped."""
+    """Does each step of a stream within its operation. It never refers to the stream, or keeps it alive."""
 
     def __init__(self, operation: Operation, inside: Snapshot) -> None:
         self.operation = operation

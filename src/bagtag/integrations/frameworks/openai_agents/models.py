@@ -9,10 +9,9 @@ from typing import Any
 
 from bagtag.compat.patching import Patches
 from bagtag.integrations.frameworks.openai import responses
-from bagtag.integrations.frameworks.openai.usage import read_usage
 from bagtag.tracing import wrappers
 from bagtag.tracing.operations import ModelCall
-from bagtag.tracing.records import Message, ModelRequest, ModelResponse, ToolDefinition
+from bagtag.tracing.records import Message, ModelRequest, ModelResponse, ToolDefinition, Usage
 from bagtag.tracing.wrappers import Args, Kwargs
 
 _LOOP = "agents.run_internal.run_loop"
@@ -66,7 +65,6 @@ def _request(attempt: Any, streaming: bool) -> ModelRequest:
     request = ModelRequest(name if isinstance(name, str) else type(model).__name__, streaming=streaming)
     if (client := getattr(model, "_client", None)) is not None:
         request.provider = "azure" if "Azure" in type(client).__name__ else "openai"
-        request.server_url = getattr(client, "base_url", None)
     elif "/" in request.model:  # As LiteLLM and any-llm name a model.
         request.provider, request.model = request.model.split("/", 1)
         request.server_url = getattr(model, "base_url", None)
@@ -96,7 +94,14 @@ def _read_response(reply: Any) -> ModelResponse:
         said = [message for item in reply.output for message in responses.read_item(item)]
         yield Message("assistant", [part for message in said for part in message.parts])
 
-    usage = read_usage(reply.usage) if reply.usage.input_tokens or reply.usage.output_tokens else None
+    used = reply.usage
+    usage = Usage(
+        input_tokens=used.input_tokens,
+        output_tokens=used.output_tokens,
+        cache_read_tokens=used.input_tokens_details.cached_tokens,
+        cache_write_tokens=getattr(used.input_tokens_details, "cache_write_tokens", None),
+        reasoning_tokens=used.output_tokens_details.reasoning_tokens,
+    )
     return ModelResponse(id=reply.response_id, usage=usage, messages=messages)
 
 

@@ -48,6 +48,8 @@ def _start_model_span(start: Any, tracer: object, args: Args, kwargs: Kwargs) ->
             _add_settings(request, agent)
         call = ModelCall(request, span=span)
         call.read_result = lambda _: call.detail or ModelResponse()
+        if not kwargs.get("model_id"):
+            span.update_name("chat")  # With no model to add to it, the span keeps Strands' name.
     return span
 
 
