@@ -3,10 +3,10 @@
 import argparse
 from functools import partial
 
-from benchmarks import calls, chart, lookup, peers, processes, profiling, report, targets
+from benchmarks import calls, chart, features, lookup, peers, processes, profiling, report, targets
 from benchmarks.workloads import WORKLOADS
 
-SECTIONS = ("peers", "unsampled", "chunks", "growth", "start-up", "calls", "lookup")
+SECTIONS = ("peers", "options", "chunks", "growth", "start-up", "queues", "calls", "lookup")
 
 
 def parse(arguments=None):
@@ -51,10 +51,11 @@ def main():
     texts = {"conditions": report.conditions()}
     measures = {
         "peers": partial(_compare, options, seconds),
-        "unsampled": partial(targets.unsampled, seconds),
+        "options": partial(features.options, seconds),
         "chunks": partial(targets.chunks, seconds),
         "growth": partial(targets.growth, seconds),
         "start-up": partial(targets.start_up, seconds),
+        "queues": partial(features.queues, seconds),
         "calls": partial(calls.calls, seconds),
         "lookup": partial(lookup.lookup, 20_000 if options.quick else 1_000_000),
     }

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from opentelemetry import baggage, context, trace
@@ -114,25 +115,33 @@ def _with_baggage():
     return Tracing(scope, flush)
 
 
-def official(content):
+def _instrumentor(path):
+    return resolve_name(path)()
+
+
+def official(content, instrumentors=("langchain:LangChainInstrumentor",)):
     os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = (
         "SPAN_ONLY" if content else "NO_CONTENT"
     )
-    from opentelemetry.instrumentation.genai.langchain import LangChainInstrumentor
-
     tracing = _with_baggage()
-    LangChainInstrumentor().instrument()
+    for each in instrumentors:
+        _instrumentor(f"opentelemetry.instrumentation.genai.{each}").instrument()
     return tracing
 
 
 def openllmetry(content):
     os.environ["TRACELOOP_TRACE_CONTENT"] = str(content)
-    from opentelemetry.instrumentation.langchain import LangchainInstrumentor
-
     _, flush = _provider()
-    LangchainInstrumentor().instrument()
+    _instrumentor("opentelemetry.instrumentation.langchain:LangchainInstrumentor").instrument()
     ids = {"user_id": USER, "session_id": SESSION, "tags": TAGS}
     return Tracing(lambda request_id: nullcontext({"metadata": {"request_id": request_id, **ids}}), flush)
+
+
+def openllmetry_with_baggage(content, instrumentor):
+    os.environ["TRACELOOP_TRACE_CONTENT"] = str(content)
+    tracing = _with_baggage()
+    _instrumentor(f"opentelemetry.instrumentation.{instrumentor}").instrument()
+    return tracing
 
 
 def langfuse(content):
@@ -162,12 +171,12 @@ def langfuse(content):
     return Tracing(scope, provider.force_flush)
 
 
-def openinference(content):
+def openinference(content, instrumentor="langchain:LangChainInstrumentor"):
     from openinference.instrumentation import TraceConfig, using_attributes
-    from openinference.instrumentation.langchain import LangChainInstrumentor
 
     _, flush = _provider()
-    LangChainInstrumentor().instrument(config=TraceConfig(hide_inputs=not content, hide_outputs=not content))
+    config = TraceConfig(hide_inputs=not content, hide_outputs=not content)
+    _instrumentor(f"openinference.instrumentation.{instrumentor}").instrument(config=config)
 
     @contextmanager
     def scope(request_id):

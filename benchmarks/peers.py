@@ -45,6 +45,15 @@ def check(name, recorded, content, has_prompt=True):
 def _peers(workload):
     if workload == "pydantic-ai":
         return {"PydanticAI's own": contenders.pydantic_ai}
+    client, agents = "openai:OpenAIInstrumentor", "openai_agents:OpenAIAgentsInstrumentor"
+    if workload in ("openai", "openai-agents"):
+        instrumentor = client if workload == "openai" else agents
+        return {
+            # Its instrumentor of OpenAI Agents leaves model spans to that of the client.
+            "Official OTel GenAI": partial(contenders.official, instrumentors={client, instrumentor}),
+            "OpenLLMetry": partial(contenders.openllmetry_with_baggage, instrumentor=instrumentor),
+            "OpenInference": partial(contenders.openinference, instrumentor=instrumentor),
+        }
     return {
         "Official OTel GenAI": contenders.official,
         "OpenLLMetry": contenders.openllmetry,

@@ -1,4 +1,4 @@
-"""The figures that need no peer: unsampled runs, streamed chunks, growth with size, and start-up."""
+"""The figures that need no peer: streamed chunks, growth with size, and start-up."""
 
 import asyncio
 import compileall
@@ -15,7 +15,7 @@ from benchmarks import contenders, workloads
 from benchmarks.processes import Process, apart
 from benchmarks.report import table
 from benchmarks.rounds import estimate, interleave, minus
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import Workload
 
 
 def _added(contender, sizes, seconds):
@@ -30,15 +30,6 @@ def _added(contender, sizes, seconds):
             spans.append(process.spans_per_run)
         times = interleave(timers, seconds)
     return [minus(times[each, contender], times[each, contenders.untraced]) for each in sizes], spans
-
-
-def unsampled(seconds):
-    rows = []
-    for name in ("agent", "async", "graph", "pydantic-ai"):
-        (times,), _ = _added(contenders.ours_unsampled, [WORKLOADS[name]], seconds / 4)
-        added = estimate(times)
-        rows.append([WORKLOADS[name].title, f"{added:.2f}"])
-    return table(["Unsampled run", "Added ms"], rows)
 
 
 def _generator_chunk(is_async, seconds, chunks=2000):

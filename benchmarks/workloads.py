@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, NamedTuple, TypedDict
 
 import pydantic_ai
@@ -12,8 +13,9 @@ from langgraph.graph import START, StateGraph
 
 import bagtag
 from bagtag.cli.demo.models import Call, langchain_model, pydantic_ai_model
+from benchmarks import openai_workloads
+from benchmarks.openai_workloads import QUESTION
 
-QUESTION = "Where is the parcel that I ordered on Monday?"
 SCRIPT = (Call("track", order="7"), "Your parcel is {result}.")
 
 
@@ -146,4 +148,11 @@ WORKLOADS = {
     "stream": Workload("500-token async stream", graph_stream, 500, runs=1, copies=5),
     "sync-stream": Workload("500-token sync stream", sync_graph_stream, 500, runs=1, copies=5),
     "pydantic-ai": Workload("PydanticAI: 2 model calls, 1 tool", pydantic_run),
+    "openai": Workload("One call of the `openai` client", openai_workloads.direct_call, runs=8),
 }
+
+if find_spec("agents"):
+    import agents
+
+    agents.set_trace_processors([])  # The default one uploads to OpenAI.
+    WORKLOADS["openai-agents"] = Workload("OpenAI Agents: 2 model calls, 1 tool", openai_workloads.agents_run)

@@ -22,6 +22,8 @@ SPANS = {
     "stream": ["chat scripted-1", "invoke_agent support"],
     "sync-stream": ["chat scripted-1", "invoke_agent support"],
     "pydantic-ai": AGENT,
+    "openai": ["chat gpt-5"],
+    "openai-agents": ["chat gpt-5", "execute_tool track", "chat gpt-5", "invoke_agent support"],
 }
 
 

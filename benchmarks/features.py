@@ -1,0 +1,103 @@
+"""What each option adds to a run, and what bagtag adds to a queue."""
+
+import asyncio
+import queue
+import re
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import cycle
+from time import process_time
+
+from opentelemetry import metrics
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+import bagtag
+from benchmarks import contenders
+from benchmarks.processes import Process, apart
+from benchmarks.report import table
+from benchmarks.rounds import estimate, interleave, minus, plus, typical
+from benchmarks.workloads import WORKLOADS
+
+_EMAIL = re.compile(r"\b[\w.+-]+@[\w-]+\.[\w.]+")
+
+
+def _masked():
+    return contenders.ours(content=True, mask=partial(_EMAIL.sub, "[email]"))
+
+
+def _with_metrics():
+    metrics.set_meter_provider(MeterProvider([InMemoryMetricReader()]))
+    return contenders.ours()
+
+
+def _to_langfuse(content=False):
+    return contenders.ours(content, contenders.langfuse_variables())
+
+
+def _by_tenant(tenants):
+    def project(tenant):
+        return {"public_key": f"pk-{tenant}", "secret_key": f"sk-{tenant}"}
+
+    tracing = contenders.ours(variables=contenders.langfuse_variables(), langfuse_project=project)
+    names = cycle(range(tenants))
+
+    @contextmanager
+    def scope(request_id):
+        ids = {"user_id": contenders.USER, "session_id": contenders.SESSION, "tags": contenders.TAGS}
+        with bagtag.request(request_id=request_id, metadata={"tenant": f"t-{next(names)}"}, **ids):
+            yield
+
+    return tracing._replace(scope=scope)
+
+
+OPTIONS = {
+    "The defaults, to OTLP": contenders.ours,
+    "Not sampled": contenders.ours_unsampled,
+    "Metrics": _with_metrics,
+    "Content": partial(contenders.ours, content=True),
+    "Content, and a mask of one regular expression": _masked,
+    "To Langfuse": _to_langfuse,
+    "To Langfuse, with content": partial(_to_langfuse, content=True),
+    "To Langfuse, each run for another of 500 projects": partial(_by_tenant, 500),
+}
+
+
+def _added_by_option(workload, seconds):
+    with ExitStack() as stack:
+        processes = {}
+        for title, contender in {**OPTIONS, None: contenders.untraced}.items():
+            processes[title] = stack.enter_context(Process(contender, workload._replace(copies=2)))
+            processes[title].warm_up()
+        times = interleave({title: each.round for title, each in processes.items()}, seconds)
+        exports = {title: typical(processes[title].export, seconds / 20) for title in OPTIONS}
+    return {title: estimate(plus(minus(times[title], times[None]), exports[title])) for title in OPTIONS}
+
+
+def _put_and_get(kind, seconds, calls=2000):
+    """Added microseconds for each of `put` and `get`, within a request."""
+
+    def time():
+        jobs = kind()
+        with bagtag.request(user_id=contenders.USER):
+            start = process_time()
+            for _ in range(calls):
+                jobs.put_nowait(None)
+                jobs.get_nowait()
+            return (process_time() - start) / calls / 2 * 1e6
+
+    without = typical(time, seconds)
+    contenders.ours()
+    return typical(time, seconds) - without
+
+
+def options(seconds):
+    small, large = (_added_by_option(WORKLOADS[name], seconds) for name in ("agent", "history"))
+    rows = [[title, f"{small[title].value:.2f}", f"{large[title].value:.2f}"] for title in OPTIONS]
+    return table(["Added to the agent's run, ms", "1 message", "100 messages"], rows)
+
+
+def queues(seconds):
+    kinds = {"`queue.Queue`": queue.Queue, "`asyncio.Queue`": asyncio.Queue}
+    rows = [[title, f"{apart(_put_and_get, kind, seconds / 50):.2f}"] for title, kind in kinds.items()]
+    return table(["Each `put` or `get`", "Added µs"], rows)
