@@ -1,10 +1,12 @@
 """The Python blocks of each page run in order, as one program."""
 
 import re
+import runpy
 import sys
 
 import pytest
 
+import bagtag
 from tests.support.manual import blocks, skip_without_imports
 from tests.support.processes import ROOT, run
 
@@ -38,3 +40,10 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_reference_matches_the_docstrings():
+    make_reference = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
+    written = make_reference["PAGE"].read_text("utf-8")
+    assert written == make_reference["page"](), "run python docs/make_reference.py"
+    assert [name for name in bagtag.__all__ if f"### `{name}`" not in written] == []
