@@ -6,7 +6,9 @@ import pkgutil
 import platform
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from importlib import import_module, metadata
+from io import StringIO
 from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
@@ -24,6 +26,16 @@ from bagtag.registry import INTEGRATIONS, Integration
 from bagtag.settings import SettingError
 from bagtag.settings.content import VARIABLE as CONTENT_VARIABLE
 
+# Checking a hook imports its library. With these, none asks for updates or wants its own server.
+_FOR_IMPORTS = {
+    "PYDANTIC_AI_NO_BANNER": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "LANGGRAPH_RUNTIME_EDITION": "inmem",
+    "DATABASE_URI": ":memory:",
+    "REDIS_URI": "unused",
+    "LANGGRAPH_NO_VERSION_CHECK": "1",
+    "LANGGRAPH_CLI_NO_ANALYTICS": "1",
+}
 _PROBE_SECONDS = 5
 _OK, _NOTE, _PROBLEM = ("ok", "green"), ("--", "dim"), ("FIX", "bold red")
 _TRACERS = ("openinference-instrumentation-", "traceloop-sdk", "opentelemetry-instrumentation-")
@@ -37,7 +49,8 @@ class Finding(NamedTuple):
 
 def main() -> int:
     """Returns 1 if there is something to fix."""
-    os.environ.update(PYDANTIC_AI_NO_BANNER="1", PYDANTIC_AI_NO_VERSION_CHECK="1")
+    for name, value in _FOR_IMPORTS.items():
+        os.environ.setdefault(name, value)
     logger.setLevel(logging.ERROR)  # What would be logged is in the report.
     console = Console(highlight=False)
     versions = (f"{name} {_version(name)}" for name in ("bagtag", "opentelemetry-sdk"))
@@ -91,10 +104,11 @@ def _hooks_of(row: Integration, version: str | None) -> Finding:
     if (patches := runtime.current.patches.get(row.name)) is None:
         return Finding(_NOTE, subject, f"off: OTEL_PYTHON_DISABLED_INSTRUMENTATIONS covers bagtag_{row.name}")
     try:
-        import_module(row.after_import)
+        with redirect_stdout(StringIO()):
+            import_module(row.after_import)
+            patches.load_awaited(within=row.after_import.partition(".")[0])
     except Exception as error:
         return Finding(_PROBLEM, subject, f"cannot be imported ({type(error).__name__}); install it again")
-    patches.load_awaited(within=row.after_import.partition(".")[0])
     if patches.missing:
         return Finding(
             _PROBLEM,
