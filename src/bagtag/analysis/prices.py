@@ -59,19 +59,19 @@ class Prices:
 
     def total(self, bill: Iterable[Billed]) -> Cost:
         dollars, unpriced = None, 0
-        for price_class, calls, tokens in bill:
+        for price_class, calls, (used_in, used_out, cache_read, cache_write, reasoning) in bill:
             rates = self.rates(price_class)
             if rates is None:
                 unpriced += calls
                 continue
-            dollars = (dollars or 0.0) + (
-                calls * rates.call
-                + max(tokens.input - tokens.cache_read - tokens.cache_write, 0) * rates.input
-                + tokens.cache_read * rates.cache_read
-                + tokens.cache_write * rates.cache_write
-                + max(tokens.output - tokens.reasoning, 0) * rates.output
-                + tokens.reasoning * rates.reasoning
-            )
+            amount = calls * rates.call + used_in * rates.input + used_out * rates.output
+            # These are parts of the input and the output, and have a rate of their own in place of that one.
+            if cache_read or cache_write:
+                amount += cache_read * rates.cache_read + cache_write * rates.cache_write
+                amount -= min(cache_read + cache_write, used_in) * rates.input
+            if reasoning:
+                amount += reasoning * rates.reasoning - min(reasoning, used_out) * rates.output
+            dollars = amount if dollars is None else dollars + amount
         # Rounding hides the last digits, which depend on the order of the additions.
         return Cost(None if dollars is None else round(dollars, 10), unpriced)
 

@@ -36,9 +36,9 @@ def add_up(reader: Reader, by: UsageKey, filters: Filters) -> list[Usage]:
     rows = []
     for key, requests, failed, calls, p50, p95, billed in reader.usage(by, filters):
         input_tokens = output_tokens = 0
-        for entry in billed:
-            input_tokens += entry.tokens.input
-            output_tokens += entry.tokens.output
+        for _, _, tokens in billed:
+            input_tokens += tokens.input
+            output_tokens += tokens.output
         cost, unpriced = prices.total(billed)
         rows.append(
             Usage(key, requests, failed, calls, input_tokens, output_tokens, cost, unpriced, p50, p95)

@@ -64,8 +64,8 @@ class LocalReader:
         return self._ids(condition, schema.key_of(prefix), limit)
 
     def in_trace(self, trace_id: str) -> Iterator[str]:
-        condition = f"{_IS_REQUEST} AND (instr(labels, ?) OR {self._stale})"
-        candidates = list(self._ids(condition, labels.label("trace", trace_id)))
+        condition = f"(instr(labels, ?) OR {self._stale}) AND {_IS_REQUEST}"
+        candidates = list(self._ids(condition, labels.of_trace(trace_id), how="NOT INDEXED"))
         for request_id in progress.tracked(candidates, "Looking for the trace", len(candidates)):
             spans = self.bundle(schema.key_of(request_id))
             if any(span.trace_id == trace_id and span.request_id for span in spans):
@@ -75,8 +75,8 @@ class LocalReader:
         conditions, values = self._narrowed(filters)
         if filters.session_id or filters.user_id or filters.thread_id:
             # Few will match, and reading the table in its own order is several times quicker.
-            return self._ids(f"{conditions} ORDER BY +latest DESC", *values)
-        return self._ids(f"{conditions} ORDER BY latest DESC", *values, index="bundles_by_time")
+            return self._ids(f"{conditions} ORDER BY latest DESC", *values, how="NOT INDEXED")
+        return self._ids(f"{conditions} ORDER BY latest DESC", *values, how="INDEXED BY bundles_by_time")
 
     def last_write(self) -> int:
         """A position for `written_since`. Format 1 numbers no exports, but its chunks are in order."""
@@ -94,7 +94,9 @@ class LocalReader:
         if position > self.last_write():
             # The store was cleared, or its latest requests were erased.
             position = self.last_write() - 1
-        return self._ids(f"written > ? AND {conditions}", max(position, 0), *values, index="bundles_by_write")
+        return self._ids(
+            f"written > ? AND {conditions}", max(position, 0), *values, how="INDEXED BY bundles_by_write"
+        )
 
     def keys_that_may_have(self, any_of: list[tuple[str, str]], before: datetime | None) -> list[str]:
         """The keys of all bundles that may have one of these attributes, if any is given, and be this old."""
@@ -170,7 +172,7 @@ class LocalReader:
         return "stale" if self._format > 1 else str(schema.STALE)
 
     def _stale_bundles(self) -> list[int]:
-        index = "INDEXED BY stale_bundles" if self._format > 1 else ""
+        index = "INDEXED BY stale_bundles" if self._format > 1 else "NOT INDEXED"
         return list(self.column(f"SELECT id FROM bundles {index} WHERE {self._stale} AND {_IS_REQUEST}"))
 
     def _loose_spans(self, trace_id: str) -> list[Span]:
@@ -181,13 +183,13 @@ class LocalReader:
             self._traces[trace_id] = self.bundle(schema.TRACE + trace_id)
         return self._traces[trace_id]
 
-    def _ids(self, condition: str, *values: str | int, index: str = "") -> Iterator[str]:
-        sql = f"SELECT key FROM bundles {index and 'INDEXED BY'} {index} WHERE {condition}"
+    def _ids(self, condition: str, *values: str | int, how: str = "") -> Iterator[str]:
+        sql = f"SELECT key FROM bundles {how} WHERE {condition}"
         return (key.removeprefix(schema.REQUEST) for key in self.column(sql, *values))
 
     def _narrowed(self, filters: Filters) -> tuple[str, list[str | int]]:
         """An SQL condition that every bundle with a match meets, and its parameters."""
-        conditions = [_IS_REQUEST]
+        conditions: list[str] = []
         values: list[str | int] = []
 
         def require(any_of: list[str], unless_stale: int) -> None:
@@ -203,7 +205,7 @@ class LocalReader:
         if filters.failed:
             require([labels.MAY_HAVE_FAILED], schema.LABELS_INCOMPLETE)
         elif filters.outcome not in (None, "completed"):
-            stored = "interrupted" if filters.outcome == "resumed" else filters.outcome
+            stored = "interrupted" if filters.outcome == "resumed" else str(filters.outcome)
             require([labels.label("outcome", stored)], schema.STALE)
         if filters.notable:
             require([labels.NOTABLE], schema.STALE)
@@ -213,4 +215,4 @@ class LocalReader:
         if filters.until is not None and self._format > 1:
             conditions.append("earliest < ?")
             values.append(sqlite_usage.nanoseconds(filters.until))
-        return " AND ".join(conditions), values
+        return " AND ".join([*conditions, _IS_REQUEST]), values

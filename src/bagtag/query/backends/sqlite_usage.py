@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from functools import cache
-from itertools import chain
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from bagtag import names
@@ -55,19 +56,20 @@ def totals(
         _merge_equal_prices(db, classes)
 
     conditions, values = _conditions(db, filters, chosen_keys)
-    databases = ["temp", "main"] if store_format > 1 else ["temp"]
-    results = [db.execute(_query(database, by, conditions), values) for database in databases]
-    found: dict[object, list[tuple[Any, ...]]] = defaultdict(list)
-    for row in chain(*results):
-        found[row[0]].append(row)
-    while found:
-        key, rows = found.popitem()
-        if by == "day":
-            key = f"{EPOCH + timedelta(days=rows[0][0]):%Y-%m-%d}"
-        yield _totals(key, rows, classes)
+    unsaved = defaultdict(list)
+    for row in db.execute(_query("temp", by, conditions), values):
+        unsaved[row[0]].append(row)
+    if store_format > 1:
+        for key, rows in groupby(db.execute(_query("main", by, conditions), values), itemgetter(0)):
+            yield _totals(by, key, [*rows, *unsaved.pop(key, ())], classes)
+    for key, its_rows in unsaved.items():
+        yield _totals(by, key, its_rows, classes)
 
 
-def _totals(key: Any, rows: list[tuple[Any, ...]], classes: dict[int, PriceClass]) -> Totals:
+def _totals(by: UsageKey, key: Any, rows: list[tuple[Any, ...]], classes: dict[int, PriceClass]) -> Totals:
+    """Join one key's rows, of which there is one for each price class."""
+    if by == "day":
+        key = f"{EPOCH + timedelta(days=key):%Y-%m-%d}"
     requests = failed = calls = 0
     times: list[int] = []
     billed = []
@@ -99,14 +101,14 @@ def _query(database: str, by: UsageKey, conditions: list[str]) -> str:
             tables = f"{database}.tools AS t"
         return (
             "SELECT nullif(tool, ''), NULL, count(*), sum(failed), group_concat(times), sum(t.calls)"
-            f" FROM {tables} WHERE {' AND '.join(['true', *conditions])} GROUP BY tool"
+            f" FROM {tables} WHERE {' AND '.join(['true', *conditions])} GROUP BY tool ORDER BY tool"
         )
     key, measures, counted = _COLUMNS[by]
     return (
         f"SELECT {key}, same_as, {measures}, sum(calls), sum(input), sum(output),"
         " sum(cache_read), sum(cache_write), sum(reasoning)"
         f" FROM {tables} LEFT JOIN temp.equal_prices AS p ON p.id = price"
-        f" WHERE {' AND '.join([counted, *conditions])} GROUP BY 1, 2"
+        f" WHERE {' AND '.join([counted, *conditions])} GROUP BY 1, 2 ORDER BY 1, 2"
     )
 
 

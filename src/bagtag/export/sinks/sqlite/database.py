@@ -86,8 +86,8 @@ class Database:
         # Request ids are random, so each batch touches pages all over their index. Keeping those in
         # memory, and copying them out of the log less often, saves most of the cost of a large store.
         db.execute("PRAGMA cache_size = -16000")
-        db.execute("PRAGMA wal_autocheckpoint = 2000")
-        db.execute(f"PRAGMA journal_size_limit = {10 * 1024**2}")
+        db.execute("PRAGMA wal_autocheckpoint = 4000")
+        db.execute(f"PRAGMA journal_size_limit = {20 * 1024**2}")
         self._inode = inode  # Only now is the connection fit to be used again.
         return db
 

@@ -1,12 +1,11 @@
 """Takes spans out of the store for good, so that nothing in its files shows them."""
 
 import json
-import re
 import sqlite3
 from collections.abc import Mapping, Set
 
 from bagtag import names
-from bagtag.export.sinks.sqlite import schema, upkeep
+from bagtag.export.sinks.sqlite import labels, schema, upkeep
 from bagtag.export.sinks.sqlite.chunks import compress, decode
 from bagtag.export.sinks.sqlite.database import StillInUse
 
@@ -45,8 +44,8 @@ def _keep_others(db: sqlite3.Connection, bundle: int, refs: SpanRefs) -> bool:
 def erase_abandoned_traces(db: sqlite3.Connection, trace_ids: Set[str]) -> None:
     """Remove the spans in no request, such as a server's own, from those traces that have no request left."""
     abandoned = set(trace_ids)
-    for (labels,) in db.execute("SELECT labels FROM bundles"):
-        abandoned.difference_update(re.findall("\ntrace=(.*)\n", labels))
+    for (text,) in db.execute("SELECT labels FROM bundles"):
+        abandoned.difference_update(labels.trace_ids_in(text))
     erase(db, dict.fromkeys(schema.TRACE + trace_id for trace_id in abandoned))
 
 

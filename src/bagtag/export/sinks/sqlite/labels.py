@@ -1,5 +1,6 @@
 """The lines of `bundles.labels`, by which a search picks the bundles that are worth reading."""
 
+import re
 from collections.abc import Sequence
 from hashlib import blake2b
 from zlib import crc32
@@ -22,17 +23,24 @@ _LABELLED = frozenset(
 )
 
 
-def label(name: str, value: object) -> str:
-    text = str(value)
-    if len(text) <= 5 and text.lower() in ("true", "false"):
-        text = text.lower()
-    text = f"{name}={text}"
+def label(name: str, value: str) -> str:
+    if len(value) in (4, 5) and value.lower() in ("true", "false"):
+        value = value.lower()
+    text = f"{name}={value}"
     if len(text) > _LONGEST:
         text = f"#{crc32(storable(text).encode())}"
     elif "\n" in text:
         # Otherwise a value could pass for several labels.
         text = f"#{blake2b(storable(text).encode(), digest_size=8).hexdigest()}"
     return f"\n{text}\n"
+
+
+def of_trace(trace_id: str) -> str:
+    return f"\ntrace={trace_id}\n"
+
+
+def trace_ids_in(labels: str) -> list[str]:
+    return re.findall("\ntrace=(.*)\n", labels)
 
 
 def was_in_format_1(name: str, value: str) -> bool:
@@ -47,14 +55,16 @@ def is_labelled(name: str) -> bool:
 
 def add_attributes(labels: set[str], label_names: Sequence[str], values: Sequence[object]) -> None:
     for name, value in zip(label_names, values, strict=False):
-        if name == names.TAGS and isinstance(value, list | tuple):
+        if type(value) is str and name != names.MORE_METADATA:
+            labels.add(label(name, value))
+        elif name == names.TAGS and isinstance(value, list | tuple):
             for tag in value:
-                labels.add(label(name, tag))
+                labels.add(label(name, str(tag)))
         elif name == names.MORE_METADATA:
             for key, item in json_object(value).items():
                 labels.add(label(names.METADATA_PREFIX + key, as_text(item)))
         else:
-            labels.add(label(name, value if type(value) is str else as_text(value)))
+            labels.add(label(name, as_text(value)))
 
 
 def joined(labels: set[str]) -> str:

@@ -9,8 +9,10 @@ use's first row.
 
 import sqlite3
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from operator import add
 from typing import NamedTuple
 
 from bagtag import names
@@ -86,7 +88,7 @@ def _labels_of(spans: Sequence[StoredSpan], kinds: Sequence[Kind]) -> tuple[set[
             stamps.append(span)
         if span.trace_id != trace_id:
             trace_id = span.trace_id
-            found.add(labels.label("trace", trace_id))
+            found.add(labels.of_trace(trace_id))
         if span.status_code == STATUS_ERROR:
             found |= {labels.MAY_HAVE_FAILED, labels.NOTABLE}
         elif kind.is_notable:
@@ -148,7 +150,8 @@ class _Timed:
     def __init__(self) -> None:
         self.failed = 0
         self.times: list[str] = []
-        self.tokens: list[Tokens] = []
+        self.tokens = [0, 0, 0, 0, 0]
+        """The totals, in the order of `Tokens`."""
 
     def add(self, span: StoredSpan) -> None:
         self.times.append(str((span.end - span.start) // 1000) if span.end > span.start else "0")
@@ -181,13 +184,13 @@ class Rows:
         self._usage, self._tools = [], []
 
     def _add_use(self, bundle: int, part: int, use: Use, own_labels: str | None) -> None:
-        runs_of: dict[str | None, _Timed] = {}
-        tools: dict[str, _Timed] = {}
+        runs_of: defaultdict[str | None, _Timed] = defaultdict(_Timed)
+        tools: defaultdict[str, _Timed] = defaultdict(_Timed)
         for span, kind in zip(use.spans, use.kinds, strict=False):
             if kind.is_run:
-                runs_of.setdefault(kind.agent, _Timed()).add(span)
+                runs_of[kind.agent].add(span)
             if kind.tool is not None:
-                tools.setdefault(kind.tool, _Timed()).add(span)
+                tools[kind.tool].add(span)
         for tool, calls in tools.items():
             self._tools.append((bundle, part, tool, len(calls.times), calls.failed, ",".join(calls.times)))
 
@@ -200,12 +203,23 @@ class Rows:
         agents_seen, models_seen = set(), set()
         for (agent, model, price), calls in parts.items():
             runs = runs_of.pop(agent, _NOTHING)
-            tokens = map(sum, zip(*calls.tokens, strict=False)) if calls.tokens else Tokens()
             self._usage.append(
                 (
-                    *(bundle, part, *use.request, duration, price, len(calls.times), *tokens),
-                    *(agent, int(agent not in agents_seen), runs.failed, ",".join(runs.times) or None),
-                    *(model, int(model not in models_seen), calls.failed, ",".join(calls.times) or None),
+                    bundle,
+                    part,
+                    *use.request,
+                    duration,
+                    price,
+                    len(calls.times),
+                    *calls.tokens,
+                    agent,
+                    int(agent not in agents_seen),
+                    runs.failed,
+                    ",".join(runs.times) or None,
+                    model,
+                    int(model not in models_seen),
+                    calls.failed,
+                    ",".join(calls.times) or None,
                     own_labels,
                 )
             )
@@ -234,7 +248,7 @@ class Rows:
                 calls = parts[kind.agent, kind.model, price] = _Timed()
             calls.add(span)
             if tokens is not None:
-                calls.tokens.append(tokens)
+                calls.tokens = list(map(add, calls.tokens, tokens))
         return parts
 
 

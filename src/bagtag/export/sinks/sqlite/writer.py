@@ -79,21 +79,28 @@ class LocalExporter(SpanExporter):
 def _by_bundle(spans: Sequence[ReadableSpan]) -> dict[tuple[str, str | None], list[StoredSpan]]:
     """The spans under the key of their bundle and that of their parent request's."""
     groups: defaultdict[tuple[str, str | None], list[StoredSpan]] = defaultdict(list)
-    resource = service = None
+    resource = service = last_ids = None
+    group: list[StoredSpan] = []
     for span in spans:
         with _guard:
             if span.resource is not resource:
                 resource = span.resource
                 service = text_of(resource.attributes.get("service.name"))
             stored = _stored(span, service)
-            attributes = stored.attributes
-            if request_id := attributes.get(names.REQUEST_ID) or attributes.get(names.FEEDBACK_REQUEST_ID):
-                parent_id = attributes.get(names.PARENT_ID)
-                parent_key = schema.key_of(parent_id) if parent_id else None
-                groups[schema.key_of(request_id), parent_key].append(stored)
-            else:
-                groups[schema.TRACE + stored.trace_id, None].append(stored)
+            ids = stored.attributes.get(names.REQUEST_ID), stored.attributes.get(names.PARENT_ID)
+            if ids != last_ids or not ids[0]:
+                group, last_ids = groups[_keys(stored)], ids
+            group.append(stored)
     return groups
+
+
+def _keys(span: StoredSpan) -> tuple[str, str | None]:
+    attributes = span.attributes
+    request_id = attributes.get(names.REQUEST_ID) or attributes.get(names.FEEDBACK_REQUEST_ID)
+    if not request_id:
+        return schema.TRACE + span.trace_id, None
+    parent_id = attributes.get(names.PARENT_ID)
+    return schema.key_of(request_id), schema.key_of(parent_id) if parent_id else None
 
 
 def _stored(span: ReadableSpan, service: str | None) -> StoredSpan:
@@ -144,9 +151,11 @@ def _jsonable(value: object) -> object:
 def _chunk(key: str, parent_key: str | None, spans: list[StoredSpan], data: bytes) -> upkeep.Chunk:
     # Feedback must not make a request look recent. A bundle that holds nothing else is not a request yet.
     starts = [span.start for span in spans if names.FEEDBACK_REQUEST_ID not in span.attributes]
-    earliest, latest = min(starts, default=LAST_TIME), max(starts, default=-1)
+    earliest, latest = (min(starts), max(starts)) if starts else (LAST_TIME, -1)
     if not key.startswith(schema.REQUEST):
         return upkeep.Chunk(key, None, earliest, latest, data, set(), [])
+    labels: set[str] = set()
+    uses = None
     with _guard:
-        return upkeep.Chunk(key, parent_key, earliest, latest, data, *tally(spans, may_wait=True))
-    return upkeep.Chunk(key, parent_key, earliest, latest, data, set(), [])
+        labels, uses = tally(spans, may_wait=True)
+    return upkeep.Chunk(key, parent_key, earliest, latest, data, labels, uses)
