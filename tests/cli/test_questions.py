@@ -193,13 +193,13 @@ def test_content_that_is_not_messages_is_still_shown(cli, store, recorded):
 def test_a_frameworks_own_span_for_the_same_agent_is_folded_into_the_run(cli, store):
     r = Recording()
     run = r.span("invoke_agent a", 0, 3, request=ids("native"))
-    for name in ("a", "helper"):
-        own = r.span("own", 0, 3, run, attributes={names.OPERATION: "invoke_agent"}, tokens=(99, 9))
-        own._name = f"invoke_agent {name}"
-        r.call("m", 0, 1, own, (10, 1))
+    inner = run
+    for name in ("invoke_workflow a", "invoke_agent a", "invoke_agent helper"):
+        inner = r.span(name, 0, 3, inner, tokens=(99, 9), outcome=None)
+        r.call("m", 0, 1, inner, (10, 1))
     r.save(store)
     out = cli("show", "native")[1]
-    assert (re.findall(r"invoke_agent \w+", out), "(20 in, 2 out)" in out) == (
+    assert (re.findall(r"invoke_\w+ \w+", out), "(30 in, 3 out)" in out) == (
         ["invoke_agent a", "invoke_agent helper"],
         True,
     )

@@ -34,7 +34,9 @@ class Recording:
             attributes[names.OPERATION] = operation
         if operation == "node":
             attributes[names.NODE] = name.split()[1]
-        if operation.startswith("invoke_"):
+        if more.get("outcome", True) is None:  # A framework's own span for an agent, which is not a run.
+            del more["outcome"]
+        elif operation.startswith("invoke_"):
             attributes[names.RUN_MODE] = more.pop("mode", "run")
             attributes[names.RUN_OUTCOME] = more.pop("outcome", "failed" if error else "completed")
         if operation == "execute_tool":

@@ -68,16 +68,17 @@ def _break_cycles(nodes: Iterable[Node]) -> None:
 
 
 def _paused_run(resume: Node, linked: list[Node], paused: list[Node]) -> Node | None:
+    """The run that `resume` continues: the one it links to, else its parent, else the best guess."""
     for node in linked:
         if node is not resume and node.outcome is not None:
             return node
     span, parent = resume.span, resume.parent
-    # A run that is still going, and pauses later, is around its subgraph's resume but is not resumed by it.
+    # A parent that outlasts the resume is a graph whose subgraph resumed. It was not resumed itself.
     if parent is not None and parent.outcome is not None and parent.span.end < span.end:
         return parent
     if span.links:
         return None
-    # Some back ends keep no links.
+    # Some back ends keep no links, so look for a pause of the same request, user and thread.
     ids, user = (span.request_id, span.text(names.PARENT_ID)), span.text(names.PAUSED_USER_ID)
     candidates = [
         node

@@ -18,6 +18,7 @@ def draw_waterfall(top: list[Row], axis: Axis, console: Console, *, folding: boo
     labels = [_label(row, guide) for row, guide, _ in rows]
     usage = [f"{row.tokens.input:,}→{row.tokens.output:,}" if row.tokens else "" for row, _, _ in rows]
     usage_width = max(max(map(len, usage)), len("tokens")) + 2 if any(usage) and width >= 60 else 0
+    # Names get the room that they need, short of a quarter, which is kept for the bars.
     room = width - 9 - usage_width
     longest = max(sum(cell_len(text) for text, _ in label) for label in labels)
     label_width = max(min(longest, room - (max(room // 4, 12) if width >= 50 else 0)), 8)
@@ -67,7 +68,10 @@ def _bar(row: Row, axis: Axis, width: int) -> str:
 
 
 def _flatten(top: list[Row], deepest: int, notable: set[Row] | None) -> Iterator[tuple[Row, str, str]]:
-    """Each row with the lines that lead to it and those that go on under it. Past `deepest`, a number."""
+    """Each row, with the tree's lines to its left and those to the left of its children.
+
+    Rows deeper than `deepest` are indented no further, and show their depth as a number.
+    """
     stack = [(row, 0, "", "") for row in reversed(_fold(top, notable))]
     while stack:
         row, depth, guide, inner = stack.pop()

@@ -57,6 +57,7 @@ class Axis:
         first = min(node.span.start for node in nodes)
         last = max(node.span.start + node.span.duration for node in nodes)
         self._times = [first, *(time for stretch in stretches for time in stretch), last]
+        # These alternate: idle, working, idle, and so on.
         lengths = [(end - start).total_seconds() for start, end in pairwise(self._times)]
         work = sum(lengths[1::2]) or 1e-6
         long = [i for i in range(0, len(lengths), 2) if lengths[i] > work / 2]
@@ -71,6 +72,7 @@ class Axis:
         self.start, self.length = first, last - first
 
     def place(self, time: datetime) -> float:
+        """Where on the axis a moment is."""
         i = min(max(bisect_right(self._times, time), 1), len(self._times) - 1)
         start, end = self._times[i - 1 : i + 1]
         share = (time - start) / (end - start) if end > start else 1
@@ -112,25 +114,22 @@ def lay_out(story: Story, *, everything: bool = False) -> tuple[list[Row], Axis]
 
 def _repeated_runs(nodes: list[Node]) -> set[Node]:
     """The spans that a framework which traces itself makes for the very agent that a run's span is about."""
-    own_spans: defaultdict[Node, list[Node]] = defaultdict(list)
+    repeats = set()
+    # The run that a span is in, for as long as only wrappers lie between them.
     run_of: dict[Node | None, Node] = {}
     for node in nodes:
         operation = node.span.text(names.OPERATION)
+        run = run_of.get(node.parent)
         if node.outcome:
             run_of[node] = node
-        elif node.parent in run_of and operation in ("invoke_agent", "invoke_workflow"):
-            own_spans[run_of[node.parent]].append(node)
-        elif node.parent in run_of and operation is None:
-            run_of[node] = run_of[node.parent]
-    repeats = set()
-    for run, inner in own_spans.items():
-        for node in inner:
-            is_named_alike = node.span.name == run.span.name
-            is_the_only_one = len(inner) == 1 and node.span.text(names.OPERATION) == run.span.text(
-                names.OPERATION
-            )
-            if (is_named_alike or is_the_only_one) and (run.span.error or not node.span.error):
+        elif run is not None and operation is None:
+            run_of[node] = run
+        elif run is not None and operation in ("invoke_agent", "invoke_workflow"):
+            # A name is the operation and then the agent.
+            is_same_agent = node.span.name.partition(" ")[2] in ("", run.span.name.partition(" ")[2])
+            if is_same_agent and (run.span.error or not node.span.error):
                 repeats.add(node)
+                run_of[node] = run
     return repeats
 
 

@@ -94,6 +94,8 @@ def _decision(resume: Span) -> str:
     match answer:
         case {"decisions": list(each)} if decided and all(_has_only_a_type(one) for one in each):
             return decided
+        case list(each) if each:
+            answer = ", ".join(map(_readable, each))
     return f"{decided}: {_readable(answer)}" if decided else _readable(answer)
 
 
@@ -110,6 +112,8 @@ def _pause_question(asked: Any) -> str:
             return _pause_question(calls)
         case {"name": str(name), "args": arguments} | {"name": str(name), "arguments": arguments}:
             return f"Approve {_call(name, arguments)}?"
+        case {"name": str(), "reason": str(reason), **rest} if not rest:
+            return reason
     return _readable(asked)
 
 

@@ -29,6 +29,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from urllib.parse import quote
 
 from bagtag.export.errors import ExportError
 
@@ -94,8 +95,10 @@ def key_of(request_id: object) -> str:
 
 def connect(path: Path, mode: str, wait: float) -> sqlite3.Connection:
     """`wait` is how many seconds a statement may wait for another process's lock."""
+    # `Path.as_uri` may import a module, and a fork while an export thread is importing hangs the child.
+    address = quote(os.fsencode(path.as_posix().lstrip("/")), safe="/:")
     return sqlite3.connect(
-        f"{path.as_uri()}?{mode}", uri=True, timeout=wait, isolation_level=None, check_same_thread=False
+        f"file:///{address}?{mode}", uri=True, timeout=wait, isolation_level=None, check_same_thread=False
     )
 
 
