@@ -91,6 +91,29 @@ def test_a_score_is_on_the_trace_in_its_tenants_project_and_environment(
     assert len(shared.spans) == sent
 
 
+def test_a_score_follows_a_tenant_that_was_identified_after_the_run(shared, setup, ask):
+    from flask import Flask
+
+    setup(langfuse_project=shared.keys)
+    app = Flask("desk")
+
+    @app.get("/")
+    def chat():
+        ask.agent.invoke({"messages": [("user", "Hi")]})
+        bagtag.identify(user_id="u-1", metadata={"tenant": "acme"})
+        bagtag.feedback("req-1", "during", True)
+        return "ok"
+
+    app.test_client().get("/", headers={"X-Request-ID": "req-1"}).close()
+    bagtag.feedback("req-1", "after", True)
+    assert bagtag.flush(30)
+    assert [(score["project"], score["name"]) for score in shared.scores] == [
+        ("acme", "during"),
+        ("acme", "after"),
+    ]
+    assert {(row["projectId"], row["userId"]) for row in shared.observations} == {("acme", "u-1")}
+
+
 def test_a_shared_id_needs_one_of_its_users(source, setup, ask, later, caplog):
     setup()
     for user in ("ann", "bob"):

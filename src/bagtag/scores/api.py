@@ -6,6 +6,7 @@ from opentelemetry import trace
 
 from bagtag import names, runtime
 from bagtag.context.scope import active_state
+from bagtag.export.sinks.langfuse.sink import LangfuseSink
 from bagtag.guard import Guard, warn_once
 from bagtag.scores.rating import MAX_COMMENT_LENGTH, Rating, checked_comment, checked_value, checked_word
 from bagtag.scores.targets import Target
@@ -49,6 +50,10 @@ def feedback(
         state = active_state()
         asker = {} if state is None else stamp_of(state)
         rating = Rating(request_id, name, value, comment, asker.get(names.USER_ID), asker.get(names.TENANT))
+        if current.pipeline is not None and asker.get(names.REQUEST_ID) == request_id:
+            for sink in current.pipeline.sinks:
+                if isinstance(sink, LangfuseSink):
+                    sink.late.release()  # This request's earlier runs may have just got their tenant.
         current.feedback.add(rating, _running(request_id))
 
 

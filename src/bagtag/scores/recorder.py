@@ -17,13 +17,13 @@ from bagtag.compat.otel_provider import suppress_instrumentation
 from bagtag.export import exits
 from bagtag.export.waiting import THREAD_PREFIX, Future, SignalSafeEvent
 from bagtag.guard import Guard, logger, warn_once
-from bagtag.scores.rating import Rating
 from bagtag.scores.targets import RecentRequests, SharedIdError, Target, choose
 
 if TYPE_CHECKING:
     from bagtag.export.provider import Pipeline
     from bagtag.runtime import Runtime
     from bagtag.scores.lookup import Found
+    from bagtag.scores.rating import Rating
 
 RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60)
 """The pause after each lookup that finds nothing. New spans can take half a minute to appear in Langfuse."""
@@ -31,7 +31,7 @@ EXIT_SECONDS = 3.0
 """How much longer than for a span exit keeps trying."""
 MAX_WAITING = 10_000
 
-LookUp = Callable[["Pipeline", Rating], "Found"]
+LookUp = Callable[["Pipeline", "Rating"], "Found"]
 
 _guard = Guard("recording feedback")
 

@@ -74,6 +74,8 @@ class RecentRequests:
     def note(self, span: ReadableSpan) -> None:
         """Called for every span that ends, on any thread, so it does little and takes no lock."""
         attributes = attributes_of(span)
+        if names.FRAMEWORK in attributes and names.RUN_MODE not in attributes:
+            return  # It is a step of a run, whose own span will be noted.
         request_id = attributes.get(names.REQUEST_ID)
         if request_id is None:
             return

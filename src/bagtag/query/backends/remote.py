@@ -18,7 +18,7 @@ WINDOW = timedelta(days=90)
 _ATTEMPTS = 3
 _BRIEF_WAIT_SECONDS = 3
 _LONGEST_WAIT_SECONDS = 60
-_WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+_WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class RefusedError(BackendError):
@@ -92,12 +92,11 @@ class Remote(httpx.Client):
         return "it has a fault; try again later" if status >= 500 else self._check_address
 
     @contextmanager
-    def reading(self, *also: type[Exception]) -> Iterator[None]:
+    def reading(self) -> Iterator[None]:
         """A block that takes replies apart, in which one of the wrong shape is the back end's fault."""
-        faults: tuple[type[Exception], ...] = (*_WRONG_SHAPE, *also)
         try:
             yield
-        except faults as error:
+        except _WRONG_SHAPE as error:
             raise BackendError(
                 f"{self.name} sent a reply that makes no sense; {self._check_address}"
             ) from error

@@ -10,11 +10,12 @@ from weakref import WeakSet
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from bagtag import names
+from bagtag import names, runtime
 from bagtag.compat.otel_spans import attributes_of, copy_of
 from bagtag.context.model import tenant_of
 from bagtag.context.scope import active_state
 from bagtag.context.state import State
+from bagtag.export import exits
 from bagtag.guard import Guard
 from bagtag.tracing.stamping import attributes_of as stamp_of
 
@@ -51,6 +52,8 @@ class LateTenants:
         """Keep a span that has no tenant, if its request may get one. `route` is given it later."""
         request = _inbound_request()
         if request is None or self._is_decided(request) or not _is_of(span, request):
+            return False
+        if exits.begun:
             return False
         if request not in self._held:
             self.release()
@@ -100,10 +103,15 @@ def _is_of(span: ReadableSpan, request: State) -> bool:
 
 
 def _send(request: State, held: _Held) -> None:
-    tenant = stamp_of(request).get(names.TENANT)
+    stamp = stamp_of(request)
+    learnt = {name: stamp[name] for name in (names.TENANT, names.USER_ID) if name in stamp}
+    pipeline = runtime.current.pipeline
     while held.spans:
         with _guard:
             span, route = held.spans.pop(0)
-            if tenant is not None and _is_of(span, request):
-                span = copy_of(span, attributes={**attributes_of(span), names.TENANT: tenant})
+            if learnt and _is_of(span, request):
+                span = copy_of(span, attributes={**attributes_of(span), **learnt})
+                # Feedback must find the request in the project where its spans really went.
+                for observer in () if pipeline is None else pipeline.observers:
+                    observer(span)
             route(span)

@@ -82,8 +82,8 @@ class LangfuseSink(Sink):
             self.own_outlet = ProjectOutlet(project, add, own_filter, is_shared=not self._is_by_hand)
         self._otlp_outlets = otlp_outlets
         self._tenants = None if function is None else Tenants(self, function)
-        self._late = LateTenants()
-        self._queues: dict[Project, BatchQueue[Item]] = {}
+        self.late = LateTenants()
+        self._queues: dict[tuple[str, str], BatchQueue[Item]] = {}
         self._poster: Poster | None = None
         self._provider = ProviderInfo()
         self.router: Router | None = None
@@ -142,7 +142,7 @@ class LangfuseSink(Sink):
             add_score=self._add,
             add_for_tenant=None if self._tenants is None else self._tenants.add,
             # Only the sink of `setup()` hears when a request has finished.
-            late=None if self._is_by_hand else self._late,
+            late=None if self._is_by_hand else self.late,
             told=self._told,
         )
         for outlet in outlets:
@@ -196,11 +196,13 @@ class LangfuseSink(Sink):
     def _add(self, project: Project, span: ReadableSpan) -> None:
         if not self._is_sampled(span):
             return
-        poster = self._load_poster()
-        queue = self._queues.get(project)
+        poster = self._poster or self._load_poster()
+        key = project.secret_key, project.base_url  # The secret key alone picks the project.
+        queue = self._queues.get(key)
         if queue is None:
-            queue = self.new_queue(partial(poster.post, project), _address(project))
-            queue = self._queues.setdefault(project, queue)
+            queue = self._queues.setdefault(
+                key, self.new_queue(partial(poster.post, project), _address(project))
+            )
         queue.add_lazily(span, poster.encode_with_size)
 
     def post(self, project: Project, spans: list[ReadableSpan]) -> None:
@@ -227,16 +229,16 @@ class LangfuseSink(Sink):
 
     @property
     def pending(self) -> int:
-        return super().pending + self._late.count
+        return super().pending + self.late.count
 
     def request_finished(self, now: float) -> None:
         if self.router is not None and self.router.is_by_tenant:
-            self._late.finish_current_request()
+            self.late.finish_current_request()
         super().request_finished(now)
 
     def flush(self, retry_until: float, *, reports: bool = True) -> Future[bool]:
         # Another request that is still open may yet learn its tenant, and keeps its spans.
-        self._late.release(current=True, everything=exits.begun)
+        self.late.release(current=True, everything=exits.begun)
         return super().flush(retry_until, reports=reports)
 
     def check(self) -> str | None:
@@ -257,7 +259,7 @@ class LangfuseSink(Sink):
 
     def after_fork(self) -> None:
         super().after_fork()
-        self._late.clear()
+        self.late.clear()
         if self._poster is not None:
             self._poster.client.after_fork()
 

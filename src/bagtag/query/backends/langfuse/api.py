@@ -77,7 +77,7 @@ class Api:
             try:
                 reply = self._remote.get("api/public/v3/scores", params=query).json()
             except RefusedError as error:
-                if error.status != 404:
+                if error.status not in (400, 404):  # Not every server 4 has this route, with these fields.
                     raise
                 return []
             found += feedback_spans(reply["data"])
