@@ -95,7 +95,7 @@ async def test_a_shared_clients_callbacks_never_run_as_the_user_who_opened_it(po
     server = {
         "http": lambda: f"http://localhost:{ports['wary']}/mcp",
         "sse": lambda: sse_client(f"http://localhost:{ports['sse']}/sse"),
-        "stdio": lambda: StdioServerParameters(command=program, args=args, env=environment()),
+        "stdio": lambda: stdio_client(StdioServerParameters(command=program, args=args, env=environment())),
         "in-process": services.mcp_server,
     }[transport]()
     progress, notifications = asyncio.Queue(), asyncio.Queue()

@@ -6,7 +6,7 @@ from wsgiref.util import setup_testing_defaults
 
 import httpx
 import pytest
-from fastapi import BackgroundTasks, FastAPI, HTTPException
+from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException
 from opentelemetry.trace import SpanKind, StatusCode
 from starlette.responses import StreamingResponse
 from starlette.testclient import TestClient
@@ -33,12 +33,7 @@ def crash(order="private-order"):
 
 
 def shop():
-    app = FastAPI()
-
-    @app.middleware("http")
-    async def sign_in(request, call_next):
-        bagtag.identify(user_id="u-1")
-        return await call_next(request)
+    app = FastAPI(dependencies=[Depends(lambda: bagtag.identify(user_id="u-1"))])
 
     @app.get("/status/{code}")
     def status(code: int):
