@@ -7,7 +7,8 @@ from bagtag.tracing.current import adopted_by, current_model_call, current_run, 
 from bagtag.tracing.operations.base import Operation
 from bagtag.tracing.operations.models import ModelCall
 from bagtag.tracing.operations.runs import Run
-from bagtag.tracing.operations.steps import NodeStep, RetrievalCall, Step, ToolExecution
+from bagtag.tracing.operations.steps import NodeStep, Step
+from bagtag.tracing.operations.tools import RetrievalCall, ToolExecution
 
 __all__ = [
     "ModelCall",

@@ -138,7 +138,9 @@ class Run(Operation):
                 names.APPROVAL_TOOLS: [conventions.text(each.tool) or "" for each in approvals],
                 names.APPROVAL_CALL_IDS: [conventions.text(each.call_id) or "" for each in approvals],
             }
-            self._set({name: (*before.get(name, ()), *added) for name, added in columns.items()})
+            for name, added in columns.items():
+                earlier: tuple[str, ...] = before.get(name, ())
+                self._set({name: (*earlier, *added)})
 
     def set_agent(self, name: str) -> None:
         """Another agent takes over within this run, as in a handoff."""
