@@ -120,3 +120,10 @@ def test_each_cause_is_masked_whole_and_then_cut():
     event = errors.describe(caught(wrapping), policy).event
     assert event["exception.stacktrace"].count("my diagnosis is [hidden]") == 2
     assert len(event["exception.message"].encode()) <= 1024
+
+
+def test_a_group_of_any_depth_has_an_outcome():
+    error = KeyError()
+    for _ in range(2000):
+        error = ExceptionGroup("nested", [error])
+    assert errors.outcome_of(error) == "failed"

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import bagtag
 from bagtag.tracing import messages, payloads
-from bagtag.tracing.payloads import CUT, MAX_BYTES
+from bagtag.tracing.json_text import CUT
+from bagtag.tracing.payloads import MAX_BYTES
 from bagtag.tracing.policy import Policy
 from bagtag.tracing.records import (
     Media,

@@ -10,9 +10,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
+from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan, Span, SpanLimits, SpanProcessor
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, SpanKind, Status
 from opentelemetry.util.types import AttributeValue
 
@@ -56,15 +58,22 @@ def attributes_of(span: AnySpan) -> Mapping[str, Any]:
 def set_attributes(span: AnySpan, attributes: Mapping[str, AttributeValue]) -> None:
     """Set attributes that are known to be valid, even on a span that is full or is ending."""
     held: Any = getattr(span, "_attributes", None) if _HAS_DICT else None
-    values = getattr(held, "_dict", None)
-    if values is None:
+    if type(held) is not BoundedAttributes:
         if is_open(span):
             span.set_attributes(attributes)  # type: ignore[union-attr]
     elif held.max_value_len is None:
-        values.update(attributes)
+        held._dict.update(attributes)
     else:
         for name, value in attributes.items():
-            values[name] = _shortened(value, held.max_value_len)
+            held._dict[name] = _shortened(value, held.max_value_len)
+
+
+def scope_of(span: ReadableSpan) -> str:
+    """The name of the instrumentation scope."""
+    scope = span._instrumentation_scope if _HAS_SCOPE else span.instrumentation_scope
+    if scope is None:
+        return ""
+    return scope._name if _HAS_SCOPE else scope.name
 
 
 def _shortened(value: Any, limit: int) -> Any:
@@ -223,6 +232,7 @@ class _Probe(EndingSpanProcessor):
             SpanContext(1, 1, is_remote=False),
             resource=Resource.get_empty(),
             span_processor=self,
+            instrumentation_scope=InstrumentationScope("probe"),
             limits=SpanLimits(*[9] * 7),
         )
         self.span.start(parent_context=Context())
@@ -238,7 +248,8 @@ class _Probe(EndingSpanProcessor):
 def _can_write() -> bool:
     probe = _Probe()
     probe.span._attributes._dict["written"] = True
-    return probe.ended.attributes["written"] and _HAS_LIMIT
+    is_bounded = type(probe.span._attributes) is BoundedAttributes
+    return "written" in probe.ended.attributes and is_bounded and _HAS_LIMIT
 
 
 def _can_keep_notes() -> bool:
@@ -278,6 +289,11 @@ _HAS_NAME = check(
     "Span._name",
     _can_rename,
     fallback="A model span that gives way to another tracer's keeps its name and kind.",
+)
+_HAS_SCOPE = check(
+    "Span._instrumentation_scope",
+    lambda: _Probe().ended._instrumentation_scope._name == "probe",
+    fallback="A span's scope is read through the public API, which is slower.",
 )
 _HAS_FLAGS = check(
     "SpanContext.__dict__",

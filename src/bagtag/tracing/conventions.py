@@ -87,8 +87,9 @@ def finish_reason(reason: object) -> str | None:
 def parameter_attributes(parameters: Mapping[str, Any]) -> dict[str, AttributeValue]:
     """The well-known parameters of a request. The others may hold anything, such as an API key."""
     attributes: dict[str, AttributeValue] = {}
-    for alias, given in parameters.items():
-        if given is not None and alias in _PARAMETERS:
+    for alias in filter(_PARAMETERS.__contains__, parameters):
+        given = parameters[alias]
+        if given is not None:
             name = _PARAMETERS[alias]
             value = _parameter_value(name, given)
             if value is not None:

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context, create_key
-from opentelemetry.sdk.trace import ReadableSpan
 
 from bagtag import names
 from bagtag.compat import otel_spans
 from bagtag.compat.otel_context import OTEL, SPAN_KEY
 from bagtag.context.model import EMPTY, RequestContext
-from bagtag.context.runs import current_run_scope
+from bagtag.context.scope import active
 from bagtag.context.state import State
 from bagtag.tracing import policy
 from bagtag.tracing.policy import Policy
@@ -30,31 +29,28 @@ ADOPTER = "_bagtag_operation"
 class SpanNote:
     """What bagtag keeps with an open span. Its state and operation are dropped as it ends."""
 
-    __slots__ = ("failure", "has_policy", "operation", "own_content", "policy", "stamp", "state")
+    state: State | None = None
+    stamp: Mapping[str, Any] | None = None
+    """The request's attributes, as they were put on the span."""
+    is_own = False
+    """Whether bagtag made the span. The rest is for those that it did not."""
 
-    def __init__(self, state: State | None, stamp: Mapping[str, Any] | None) -> None:
-        self.state = state
-        self.stamp = stamp
-        """The request's attributes, as they were put on the span."""
-        self.operation: Operation | None = None
-        """For a span that is not bagtag's: the operation within which it started."""
-        self.has_policy = False
-        self.policy: Policy | None = None
-        """For a span that is not bagtag's, from its end: what may be sent of it."""
-        self.own_content: Mapping[str, Any] | None = None
-        """For an adopted span: what bagtag wrote on it, which has been through the policy already."""
-        self.failure: Description | None = None
-        """For an adopted span: what may be said of the exception that ended it."""
-
-
-def scope_of(span: ReadableSpan) -> str:
-    scope = span.instrumentation_scope
-    return "" if scope is None else scope.name
+    operation: Operation | None = None
+    """The operation within which it started."""
+    has_policy = False
+    policy: Policy | None = None
+    """From its end: what may be sent of it."""
+    own_content: Mapping[str, Any] | None = None
+    """For an adopted span: what bagtag wrote on it, which has been through the policy already."""
+    failure: Description | None = None
+    """For an adopted span: what may be said of the exception that ended it."""
 
 
 def current_run() -> Run | None:
-    scope = current_run_scope()
-    return None if scope is None else scope.owner
+    scope = active()
+    if scope is None or scope.state is None or scope.state.run is None:
+        return None
+    return scope.state.run.owner  # type: ignore[no-any-return]  # It is `None` once the run has ended.
 
 
 def adopted_by(span: object) -> Operation | None:

@@ -1,8 +1,8 @@
 """What an exception means for a span, and how much of it may be recorded."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from traceback import walk_tb
-from typing import Final
+from typing import Final, NamedTuple
 
 from opentelemetry.trace import Span, StatusCode
 
@@ -13,7 +13,7 @@ from bagtag.guard import Guard
 from bagtag.registry import INTEGRATIONS
 from bagtag.tracing import current, error_text
 from bagtag.tracing.error_text import WITHHELD
-from bagtag.tracing.payloads import cut_text
+from bagtag.tracing.json_text import cut_text
 from bagtag.tracing.policy import MaskError, Policy
 
 COMPLETED: Final = "completed"
@@ -30,8 +30,7 @@ _MAX_CAUSES = 4
 _describing = Guard("describing a failure")
 
 
-@dataclass(frozen=True)
-class Description:
+class Description(NamedTuple):
     status: str
     event: dict[str, str]
     """The attributes of the `exception` event."""
@@ -42,12 +41,23 @@ class Description:
 def outcome_of(error: BaseException) -> str:
     """Frameworks pause, hand off and cancel by raising, and none of those is a failure."""
     if isinstance(error, BaseExceptionGroup):
-        outcomes = {outcome_of(inner) for inner in error.exceptions}
+        outcomes = set(map(outcome_of, _leaves(error)))
         return next(outcome for outcome in (FAILED, INTERRUPTED, CANCELLED, COMPLETED) if outcome in outcomes)
     for cls in type(error).__mro__:
         if outcome := _CONTROL_FLOW.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}"):
             return outcome
     return FAILED if isinstance(error, Exception) else CANCELLED
+
+
+def _leaves(group: BaseException) -> Iterator[BaseException]:
+    """Groups can be nested deeper than Python lets a function recurse."""
+    waiting = [group]
+    while waiting:
+        error = waiting.pop()
+        if isinstance(error, BaseExceptionGroup):
+            waiting.extend(error.exceptions)
+        else:
+            yield error
 
 
 def record(span: Span, error: BaseException, policy: Policy | None = None) -> None:

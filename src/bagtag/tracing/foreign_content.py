@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from bagtag import names
-from bagtag.tracing import payloads
+from bagtag.tracing import json_text
 from bagtag.tracing.policy import Policy
 
 _ATTRIBUTES = frozenset(
@@ -117,11 +117,11 @@ def masked(name: str, value: Any, policy: Policy) -> Any:
         if value in _STRUCTURE_WORDS and name.rpartition(".")[2] in _STRUCTURE_KEYS:
             return value
         # A mask gets the strings in JSON, since escapes would hide words from it.
-        data = payloads.parsed(value)
+        data = json_text.parsed(value)
         if data is value:
             return policy.mask(value)
         changed = masked("", data, policy)
-        return value if changed == data else payloads.dumps(changed).decode()
+        return value if changed == data else json_text.dumps(changed).decode()
     if isinstance(value, list | tuple):
         return type(value)(masked("", item, policy) for item in value)
     if isinstance(value, Mapping):

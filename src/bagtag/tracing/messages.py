@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from bagtag.tracing import conventions, media, payloads
-from bagtag.tracing.payloads import Copier, dumps, shortened
+from bagtag.tracing import conventions, json_text, media
+from bagtag.tracing.json_text import dumps, shortened
+from bagtag.tracing.payloads import Copier
 from bagtag.tracing.policy import Policy
 from bagtag.tracing.records import (
     Media,
@@ -79,7 +80,7 @@ def encode_history(history: Messages, policy: Policy, limit: int) -> str | None:
         kept = _with_gaps(entries, len(items))
         spare = min(entries, key=_importance)
         least = _READABLE if spare.rank <= _RECENT_RANK else min(_READABLE, limit // 16)
-        if (fitted := payloads.fit(partial(_shortened, kept), limit, least)) is not None:
+        if (fitted := json_text.fit(partial(_shortened, kept), limit, least)) is not None:
             return fitted
         entries = [entry for entry in entries if entry is not spare]
     return _only_a_cut(limit, {})
@@ -98,7 +99,7 @@ def encode_replies(replies: Iterable[Message], policy: Policy, limit: int, *, wh
         return None
     if size <= limit and len(encoded := dumps(copies)) <= limit:
         return encoded.decode()
-    fitted = payloads.fit(partial(_shortened, copies), limit)
+    fitted = json_text.fit(partial(_shortened, copies), limit)
     return fitted or _only_a_cut(limit, {"role": "assistant", "finish_reason": copies[0]["finish_reason"]})
 
 
@@ -122,7 +123,7 @@ def encode_tools(tools: Iterable[ToolDefinition], policy: Policy, limit: int) ->
                     room -= size
     copies = [data for _, data in definitions]
     if room < 0:
-        return payloads.fit(lambda count: copies[:count], limit)
+        return json_text.fit(lambda count: copies[:count], limit)
     return dumps(copies).decode() if copies else None
 
 
@@ -206,7 +207,7 @@ def _copy(index: int, message: Message, policy: Policy, limit: int, rank: int = 
     copier = Copier(policy, limit)
     given = message.parts
     if len(given) > 2:
-        given = payloads.both_ends(list(given), max(2, limit // _SMALLEST_PART), Media("cut"))
+        given = json_text.both_ends(list(given), max(2, limit // _SMALLEST_PART), Media("cut"))
     parts = [_copy_part(part, copier) for part in given]
     size = copier.size + _SMALLEST_PART * len(parts) + _EMPTY_MESSAGE
     return _Entry(index, {"role": str(message.role), "parts": parts}, size, rank)
@@ -219,7 +220,7 @@ def _copy_part(part: Part, copier: Copier) -> Data:
             content = "" if content is None else dumps(content).decode()
         return {"type": "text" if isinstance(part, Text) else "reasoning", "content": content}
     if isinstance(part, ToolCallPart):
-        arguments = copier.copy(payloads.parsed(part.arguments))
+        arguments = copier.copy(json_text.parsed(part.arguments))
         name = conventions.text(part.name) or ""
         return {"type": "tool_call", "id": conventions.text(part.id), "name": name, "arguments": arguments}
     if isinstance(part, ToolResultPart):
@@ -275,7 +276,7 @@ def _shortened(messages: list[Data], cap: int) -> list[Data]:
     copies = []
     for message in messages:
         parts = []
-        for part in payloads.both_ends(message["parts"], max(2, cap // _SMALLEST_PART), {"type": "cut"}):
+        for part in json_text.both_ends(message["parts"], max(2, cap // _SMALLEST_PART), {"type": "cut"}):
             parts.append(
                 part | {name: shortened(part[name], cap) for name in _CONTENT_FIELDS if name in part}
             )

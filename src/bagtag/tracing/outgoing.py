@@ -15,10 +15,11 @@ from opentelemetry.trace import Status
 
 from bagtag import names, runtime
 from bagtag.compat import otel_spans
+from bagtag.compat.otel_spans import scope_of
 from bagtag.context.state import State
 from bagtag.guard import Guard
 from bagtag.tracing import errors, foreign_content, native
-from bagtag.tracing.current import SpanNote, policy_for, scope_of
+from bagtag.tracing.current import SpanNote, policy_for
 from bagtag.tracing.error_text import WITHHELD
 from bagtag.tracing.errors import Description
 from bagtag.tracing.policy import MaskError, Policy, covers_other_tracers
@@ -37,7 +38,7 @@ def prepare(span: ReadableSpan) -> ReadableSpan:
         policy = note.policy if note is not None and note.has_policy else policy_of(span, None)
         if policy is None:
             return span
-        return _filtered(span, policy, note or SpanNote(None, None))
+        return _filtered(span, policy, note or SpanNote())
     # A fault must not let content out, so only what finds the span is kept.
     kept = {
         name: value for name, value in otel_spans.attributes_of(span).items() if names.is_context_name(name)

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
 from bagtag import runtime
@@ -27,10 +26,12 @@ class MaskError(Exception):
     """A mask failed, so the content that it was given must not be recorded."""
 
 
-@dataclass(frozen=True, slots=True)
 class Policy:
-    capture: bool
-    masks: tuple[Callable[[str], str], ...] = ()
+    __slots__ = ("capture", "masks")
+
+    def __init__(self, capture: bool, masks: tuple[Callable[[str], str], ...] = ()) -> None:
+        self.capture = capture
+        self.masks = masks
 
     def mask(self, text: str) -> str:
         """What may be recorded of `text`. Raises `MaskError`."""
@@ -79,7 +80,15 @@ def mask_text(text: str) -> str | None:
 
 def _masks() -> tuple[Callable[[str], str], ...]:
     mask = runtime.current.settings.content.mask
-    return client_masks() if mask is None else (mask, *client_masks())
+    try:
+        theirs = client_masks()
+    except Exception:  # A Langfuse client may have a mask that cannot be found.
+        theirs = (_refuse,)
+    return theirs if mask is None else (mask, *theirs)
+
+
+def _refuse(text: str) -> str:
+    raise LookupError
 
 
 def _call(function: Callable[[A], R], argument: A) -> R:

@@ -10,13 +10,14 @@ from pydantic_core import to_json
 from bagtag import names
 from bagtag.compat import otel_spans
 from bagtag.compat.otel_context import OTEL
+from bagtag.compat.otel_spans import scope_of
 from bagtag.context.masking import masked
 from bagtag.context.model import RequestContext
 from bagtag.context.provenance import thread_is_generated
 from bagtag.context.scope import state_for
 from bagtag.context.state import State
 from bagtag.tracing import dedupe, native, outgoing
-from bagtag.tracing.current import SpanNote, operation_in, scope_of
+from bagtag.tracing.current import SpanNote, operation_in
 
 MAX_METADATA_ATTRIBUTES = 32
 
@@ -31,7 +32,7 @@ def attributes_of(state: State) -> dict[str, Any]:
 
 def _attributes(context: RequestContext) -> dict[str, Any]:
     fields = vars(context)
-    attributes = {name: fields[field] for field, name in names.ID_FIELDS.items() if fields[field] is not None}
+    attributes = {name: fields[field] for field, name in names.ID_FIELDS.items() if fields[field]}
     if thread_is_generated(context):
         attributes.pop(names.THREAD_ID, None)
     if context.tags:
@@ -63,7 +64,7 @@ def more_metadata(context: RequestContext) -> str | None:
 def stamp(span: trace.Span, state: State) -> None:
     """Make an open span part of the request: now, and again at its end if the request has changed by then."""
     if span.is_recording():
-        note = otel_spans.note_of(span) or SpanNote(None, None)
+        note = otel_spans.note_of(span) or SpanNote()
         note.state, note.stamp = state, attributes_of(state)
         otel_spans.set_attributes(span, note.stamp)
         otel_spans.set_note(span, note)
@@ -79,12 +80,14 @@ class StampingSpanProcessor(otel_spans.EndingSpanProcessor):
         state = state_for(parent_context)
         if state is None or not self.enabled:
             return
-        attributes = state.stamp or attributes_of(state)
-        note = SpanNote(state, attributes)
+        note = SpanNote()
+        note.state = state
+        note.stamp = attributes = state.stamp or attributes_of(state)
         otel_spans.set_attributes(span, attributes)
         otel_spans.set_note(span, note)
         scope = scope_of(span)
         if scope == names.SCOPE:
+            note.is_own = True
             return
         if span.kind is trace.SpanKind.SERVER and (state.root or state).server_span is None:
             (state.root or state).server_span = span
@@ -94,13 +97,12 @@ class StampingSpanProcessor(otel_spans.EndingSpanProcessor):
 
     def on_ending(self, span: Span) -> None:
         note: SpanNote | None = otel_spans.note_of(span)
-        scope = scope_of(span)
         if note is None or note.state is None:
-            if (integration := native.integration_of(scope)) is not None:
+            if (integration := native.integration_of(scope_of(span))) is not None:
                 native.normalize(span, integration)
             return
         state, note.state = note.state, None
-        if scope == names.SCOPE:
+        if note.is_own:
             # A full span may have evicted the ids, and `identify()` may have come since the span began.
             if state.stamp is not note.stamp or span.dropped_attributes:
                 _stamp_again(span, state, note)
@@ -108,7 +110,7 @@ class StampingSpanProcessor(otel_spans.EndingSpanProcessor):
 
         note.policy = outgoing.policy_of(span, state)
         note.has_policy = True
-        integration = native.integration_of(scope)
+        integration = native.integration_of(scope_of(span))
         # A library that traces itself may have written ids of its own over the request's.
         if integration is not None or state.stamp is not note.stamp or span.dropped_attributes:
             _stamp_again(span, state, note)

@@ -90,12 +90,12 @@ class Operation(ABC):
             return
         if self.error is None:
             self.error = error
-        on_end, self.on_end = self.on_end, None
-        if on_end is not None:
+        if self.on_end is not None:
+            on_end, self.on_end = self.on_end, None
             with describing:
                 on_end(result)
-        if not self.open:  # The callback ended it.
-            return
+            if not self.open:  # The callback ended it.
+                return
         self.open = False
         with ending:
             try:

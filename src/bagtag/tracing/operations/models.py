@@ -1,7 +1,7 @@
 """One request to a model, whichever framework or client makes it."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from time import perf_counter
 from typing import Any, Unpack
 
@@ -36,49 +36,47 @@ class ModelCall(Step):
         self.request = request
         """It may be changed until the end. Then call `update_request`."""
         self._outer_call = current_model_call()
-        start = _span_start(request)
-        self._start(start, **placement)
-        if self.sampled:
-            with describing:
-                if self._adopted is not None:
-                    otel_spans.rename(self.span, start.name)
-                self._set(_request_attributes(request))
-            if self.policy.capture:
-                self._set_content(names.INPUT_MESSAGES, messages.encode_history, request.messages)
-                self._set_content(names.TOOL_DEFINITIONS, _encode_tools, request.tools)
+        self._start(_span_start(request), **placement)
         request.messages = request.tools = None
 
     def update_request(self) -> None:
         """Record `request` again, as when a fallback model answers, or the client shows what it sent."""
-        request = self.request
         if self.sampled and self.span.is_recording():
             with describing:
-                start = _span_start(request)
-                otel_spans.rename(self.span, start.name)
-                self._set(start.attributes | _request_attributes(request))
+                self._name_span()
+                self._describe_start()
+        self.request.messages = self.request.tools = None
+
+    def _name_span(self) -> None:
+        start = _span_start(self.request)
+        otel_spans.rename(self.span, start.name)
+        self._set(start.attributes)
+
+    def _describe_start(self) -> None:
+        request = self.request
+        if self._adopted is not None:
+            self._name_span()
+        if attributes := _request_attributes(request):
+            self._set(attributes)
+        if self.policy.capture:
             self._set_content(names.INPUT_MESSAGES, messages.encode_history, request.messages)
             self._set_content(names.TOOL_DEFINITIONS, _encode_tools, request.tools)
-        request.messages = request.tools = None
 
     def first_chunk(self) -> None:
         """Note that a chunk which holds something has arrived. Only the first call counts."""
         if self._first_chunk is None:
             self._first_chunk = perf_counter() - self._started
 
-    def _end(self, result: Any) -> None:
-        try:
-            super()._end(result)
-        finally:
-            self.request.parameters = self._outer_call = None
-
     def _describe_result(self, record: Any) -> None:
         response = record if isinstance(record, ModelResponse) else ModelResponse()
-        if error_type := text(response.error):
-            self.fail(error_type)
+        if response.error:
+            self.fail(text(response.error) or "_OTHER")
         if isinstance(response.time_to_first_chunk, float):
             self._first_chunk = response.time_to_first_chunk
         if self._outer_call is not None or self._billed_within != (0, 0):
             self._count_once(response)
+        # Tasks that began within the call keep it, and must not keep the application's objects.
+        self.request.parameters = self._outer_call = None
         if not self.sampled:
             return
         attributes = _response_attributes(response)
@@ -111,7 +109,7 @@ class ModelCall(Step):
         response = record if isinstance(record, ModelResponse) else ModelResponse()
         if response.from_cache or self._only_passes_on:
             return
-        labels = _span_start(self.request).attributes
+        labels = _span_start(self.request).attributes.copy()
         if self.request.server_url:
             labels.update(conventions.server_attributes(str(self.request.server_url)))
         if model := text(response.model):
@@ -128,11 +126,16 @@ class ModelCall(Step):
 
 
 def _span_start(request: ModelRequest) -> SpanStart:
-    model = text(request.model) or "unknown"
-    attributes: Attributes = {names.OPERATION: request.operation, names.REQUEST_MODEL: model}
-    if provider := text(request.provider):
+    return _start_for(request.operation, request.model, request.provider, request.span_name)
+
+
+@lru_cache(maxsize=256)
+def _start_for(operation: str, model: str, provider: str | None, span_name: str | None) -> SpanStart:
+    model = text(model) or "unknown"
+    attributes: Attributes = {names.OPERATION: operation, names.REQUEST_MODEL: model}
+    if provider := text(provider):
         attributes[names.PROVIDER] = conventions.provider_name(provider)
-    return SpanStart(f"{request.operation} {request.span_name or model}", SpanKind.CLIENT, attributes)
+    return SpanStart(f"{operation} {span_name or model}", SpanKind.CLIENT, attributes)
 
 
 def _request_attributes(request: ModelRequest) -> Attributes:
@@ -174,17 +177,21 @@ def _usage_attributes(usage: Usage | None) -> dict[str, int]:
     if usage is None or not (usage.input_tokens or usage.output_tokens):
         return {}
     counts = {}
-    for name, given in ((names.INPUT_TOKENS, usage.input_tokens), (names.OUTPUT_TOKENS, usage.output_tokens)):
-        if (count := whole_number(given)) is not None and count >= 0:
-            counts[name] = count
-    for name, given in (
-        (names.CACHED_TOKENS, usage.cache_read_tokens),
-        (names.CACHE_WRITE_TOKENS, usage.cache_write_tokens),
-        (names.CACHE_WRITE_1H_TOKENS, usage.cache_write_1h_tokens),
-        (names.REASONING_TOKENS, usage.reasoning_tokens),
-    ):
-        if given and (count := whole_number(given)) is not None and count > 0:
-            counts[name] = count
+    if type(usage.input_tokens) is int:
+        counts[names.INPUT_TOKENS] = usage.input_tokens
+    if type(usage.output_tokens) is int:
+        counts[names.OUTPUT_TOKENS] = usage.output_tokens
+    if usage.cache_read_tokens and type(usage.cache_read_tokens) is int:
+        counts[names.CACHED_TOKENS] = usage.cache_read_tokens
+    if usage.cache_write_tokens and type(usage.cache_write_tokens) is int:
+        counts[names.CACHE_WRITE_TOKENS] = usage.cache_write_tokens
+    if usage.cache_write_1h_tokens and type(usage.cache_write_1h_tokens) is int:
+        counts[names.CACHE_WRITE_1H_TOKENS] = usage.cache_write_1h_tokens
+    if usage.reasoning_tokens and type(usage.reasoning_tokens) is int:
+        counts[names.REASONING_TOKENS] = usage.reasoning_tokens
+    # Some servers send -1 for a count that they do not know.
+    if counts and not 0 <= min(counts.values()) <= max(counts.values()) < 2**63:
+        return {name: count for name, count in counts.items() if 0 <= count < 2**63}
     return counts
 
 

@@ -27,7 +27,6 @@ from bagtag.tracing.operations.base import (
     Attributes,
     Operation,
     SpanStart,
-    describing,
     encode_content,
     starting,
 )
@@ -64,9 +63,9 @@ class Run(Operation):
             known={
                 "agent_id": agent_id,
                 "framework": info.framework,
-                "thread_id": _known_id(info.thread_id),
-                "user_id": _known_id(info.user_id),
-                "session_id": _known_id(info.session_id),
+                "thread_id": None if info.thread_id is None else usable_id(info.thread_id),
+                "user_id": None if info.user_id is None else usable_id(info.user_id),
+                "session_id": None if info.session_id is None else usable_id(info.session_id),
             },
             labels=info.labels,
             carrier=info.carrier,
@@ -98,8 +97,7 @@ class Run(Operation):
             self._metric = (metric, {names.OPERATION: operation, name_attribute: agent_id or name})
         with starting:  # Someone's span processor may raise. The run still has its context.
             self._start_span(span, info)
-        if self.sampled:
-            with describing:
+            if self.sampled:
                 self._describe(info, is_nested=outer is not None)
 
     @property
@@ -148,7 +146,7 @@ class Run(Operation):
 
     def adopt_thread(self, thread_id: object) -> None:
         """Take the thread id that the framework made up, in place of one that this run made up."""
-        self._run.adopt_thread(_known_id(thread_id))
+        self._run.adopt_thread(usable_id(thread_id))
 
     def forget_carriers(self) -> None:
         """For a run whose carrier goes to a server, and so must hold only what the caller put there."""
@@ -161,7 +159,9 @@ class Run(Operation):
         if paused_span is not None:
             links = (Link(paused_span),)
             parent = self._parent_of_resume(NonRecordingSpan(paused_span))
-        self.span = runtime.current.tracer.start_span(start.name, parent, start.kind, start.attributes, links)
+        self.span = runtime.current.tracer.start_span(
+            start.name, parent, start.kind, start.attributes.copy(), links
+        )
         self.current_span = self.span
         self.sampled = self.span.is_recording()
         self._run.set_span(self.span, {OPERATION_KEY: self})
@@ -188,7 +188,7 @@ class Run(Operation):
             attributes[names.RUN_CALLER] = "service"
         if self._run.paused_user_id is not None:
             attributes[names.PAUSED_USER_ID] = self._run.paused_user_id
-        if self.context.metadata and (more := more_metadata(self.context)):
+        if self._run.context.metadata and (more := more_metadata(self.context)):
             attributes[names.MORE_METADATA] = more
         self._set(attributes)
         if info.approvals:
@@ -201,14 +201,15 @@ class Run(Operation):
         self._run.exit(self.error)
         outcome = self._outcome()
         error_type = self._failure_type(outcome)
+        is_recording = self.span.is_recording()
         try:
             if self._metric is not None and self.instruments is not None:
                 self.instruments.record_duration(self, *self._metric, self._started, error_type)
-            if self.span.is_recording():
+            if is_recording:
                 self._describe_end(outcome, error_type)
         finally:
             self.output = self._question = None
-            if self.span.is_recording():
+            if is_recording:
                 self.span.end()
 
     def _outcome(self) -> str:
@@ -225,10 +226,6 @@ class Run(Operation):
             whole = outcome in (errors.COMPLETED, errors.INTERRUPTED)
             self._set_content(names.OUTPUT_MESSAGES, partial(_encode_output, whole=whole), self.output)
             self._set_content(names.PAUSE_QUESTION, encode_content, self._question)
-
-
-def _known_id(value: object) -> str | None:
-    return None if value is None else usable_id(value)
 
 
 def _encode_input(given: Messages | Content, policy: Policy, limit: int) -> str | None:

@@ -16,13 +16,12 @@ from bagtag import names, runtime
 from bagtag.compat import otel_context, otel_spans
 from bagtag.compat.otel_context import OTEL, SPAN_KEY
 from bagtag.context.scope import Scope, Visit, active
-from bagtag.tracing import conventions, errors, metrics
-from bagtag.tracing.current import ADOPTER, OPERATION_KEY, SpanNote, current_run, policy_for
+from bagtag.tracing import errors, metrics
+from bagtag.tracing.current import ADOPTER, OPERATION_KEY, SpanNote, policy_for
 from bagtag.tracing.operations.base import (
     Attributes,
     Operation,
     SpanStart,
-    describing,
     starting,
 )
 from bagtag.tracing.operations.runs import Run
@@ -69,44 +68,50 @@ class Step(Operation):
         span: Span | None = None,
     ) -> None:
         self.subject = subject
-        run = current_run()
+        scope = active()
+        state = None if scope is None else scope.state
+        run: Run | None = None if state is None or state.run is None else state.run.owner
         if run is None and own_run is not None and span is None:
             run = self._own_run = Run(own_run, span=True if traced_elsewhere else start)
-        self.run = run
-        self._scope = scope = active()
+            scope, state = run.scope, run.state
+        self.run, self._scope = run, scope
         if run is None:
             self.instruments = metrics.instruments()
         else:
             self.instruments, self.own_metrics = run.instruments, run.own_metrics
+            traced_elsewhere = traced_elsewhere or run.traced_elsewhere
 
-        if span is not None:
-            self._adopt(span)
-        else:
-            self._otel = otel = otel_context.with_values(OTEL.get(), {OPERATION_KEY: self})
-            if traced_elsewhere or (run is not None and (run.traced_elsewhere or not run.sampled)):
+        otel = self._otel = otel_context.with_values(OTEL.get(), {OPERATION_KEY: self})
+        # Someone's span processor may raise, and the step must still be able to end.
+        with starting:
+            if span is not None:
+                self._adopt(span, start)
+            elif traced_elsewhere or (run is not None and not run.sampled):
                 pass
             elif self._own_run is not None:
                 self.span = self._own_run.span
             else:
-                with starting:
-                    self.span = runtime.current.tracer.start_span(
-                        start.name, otel, start.kind, start.attributes
-                    )
-                    self._owns_span = True
-                    otel_context.put(otel, SPAN_KEY, self.span)
+                tracer = runtime.current.tracer
+                self.span = tracer.start_span(start.name, otel, start.kind, start.attributes.copy())
+                self._owns_span = True
+                otel_context.put(otel, SPAN_KEY, self.span)
+            if self.span.is_recording():
+                self.policy = policy_for(state)
+                self.sampled = True
+                self._describe_start()
+        if span is None:
             self.current_span = otel.get(SPAN_KEY)
             self._token = OTEL.set(otel)
-
         self._started = perf_counter()
-        self.sampled = self.span.is_recording()
-        if self.sampled:
-            self.policy = policy_for(None if scope is None else scope.state)
-            if span is not None:
-                self._set(start.attributes)
 
-    def _adopt(self, span: Span) -> None:
+    def _describe_start(self) -> None:
+        """Put the rest of what is known at the start on the span, which is sampled."""
+
+    def _adopt(self, span: Span, start: SpanStart) -> None:
         self.span = span
+        self._otel = None
         self._adopted = {}
+        self._set(start.attributes)
         # With no provider, every library is handed one shared span.
         if span.get_span_context().is_valid:
             setattr(span, ADOPTER, self)
@@ -169,30 +174,30 @@ class Step(Operation):
                 vars(self.span).pop(ADOPTER, None)
 
     def _report(self, result: Any) -> None:
-        record = None
-        with describing:
-            record = result if self.read_result is None else self.read_result(result)
         # The library may have ended the span that was adopted, or the application one of bagtag's.
         self.sampled = self.sampled and self.span.is_recording()
         if self.sampled and self._adopted is not None:
             self._keep_own_facts(self._adopted)
-        with describing:
+        record = None
+        try:
+            record = result if self.read_result is None else self.read_result(result)
+        finally:  # A result that cannot be read costs only its own details.
             self._describe_result(record)
-        error_type = self._failure_type(errors.FAILED)
-        if self.instruments is not None:
-            with describing:
+            error_type = None
+            if self.error is not None or self._error_type is not None:
+                error_type = self._failure_type(errors.FAILED)
+            if error_type is not None and self.sampled:
+                if self._adopted is not None:
+                    self._record_adopted_failure(error_type)
+                elif self._owns_span:  # Otherwise its own run records it, on the span that they share.
+                    self._record_failure(error_type)
+            if self.instruments is not None:
                 self._measure(self.instruments, record, error_type)
-        if error_type is None or not self.sampled:
-            return
-        if self._adopted is not None:
-            self._record_adopted_failure(error_type)
-        elif self._owns_span:  # Otherwise its own run records it, on the span that they share.
-            self._record_failure(error_type)
 
     def _keep_own_facts(self, written: Attributes) -> None:
         """The library may have written over them since the start."""
         otel_spans.set_attributes(self.span, written)
-        note = otel_spans.note_of(self.span) or SpanNote(None, None)
+        note = otel_spans.note_of(self.span) or SpanNote()
         note.own_content = written
         otel_spans.set_note(self.span, note)
 
@@ -214,13 +219,15 @@ class Step(Operation):
 
 class NodeStep(Step):
     def __init__(self, node: Node, **placement: Unpack[Placement]) -> None:
+        self._node = node
         self._start(SpanStart(f"node {node.name}", SpanKind.INTERNAL, {}), **placement)
-        if self.sampled:
-            self._set(node_attributes(node))
+
+    def _describe_start(self) -> None:
+        self._set(node_attributes(self._node))
 
 
 def node_attributes(node: Node) -> Attributes:
-    attributes: Attributes = {names.NODE: conventions.text(node.name) or ""}
-    if (step := conventions.whole_number(node.step)) is not None:
-        attributes[names.NODE_STEP] = step
+    attributes: Attributes = {names.NODE: str(node.name)}
+    if type(node.step) is int:
+        attributes[names.NODE_STEP] = node.step
     return attributes

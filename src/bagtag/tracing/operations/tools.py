@@ -8,11 +8,10 @@ from opentelemetry.trace import SpanKind
 
 from bagtag import names
 from bagtag.context.masking import masked
-from bagtag.tracing import conventions, metrics, payloads
+from bagtag.tracing import conventions, json_text, metrics, payloads
 from bagtag.tracing.operations.base import (
     Attributes,
     SpanStart,
-    describing,
     encode_content,
 )
 from bagtag.tracing.operations.steps import Placement, Step, node_attributes
@@ -29,14 +28,18 @@ class ToolExecution(Step):
         tool = conventions.text(call.name) or "unknown"
         self._labels: Attributes = {names.OPERATION: "execute_tool", names.TOOL_NAME: tool}
         name = f"execute_tool {call.span_name or tool}"
+        self._call = call
         self._start(SpanStart(name, SpanKind.INTERNAL, self._labels), **placement)
-        if self.sampled:
-            with describing:
-                if call_id := conventions.text(call.id):
-                    self._set({names.TOOL_CALL_ID: call_id})
-                if call.node is not None:
-                    self._set(node_attributes(call.node))
-                self._set_content(names.TOOL_ARGUMENTS, _encode_arguments, call.arguments)
+        del self._call
+
+    def _describe_start(self) -> None:
+        call = self._call
+        attributes = {} if call.node is None else node_attributes(call.node)
+        if call_id := conventions.text(call.id):
+            attributes[names.TOOL_CALL_ID] = call_id
+        self._set(attributes)
+        if self.policy.capture:
+            self._set_content(names.TOOL_ARGUMENTS, _encode_arguments, call.arguments)
 
     def _describe_result(self, record: Any) -> None:
         if not isinstance(record, ToolResult):
@@ -45,7 +48,7 @@ class ToolExecution(Step):
             self.fail(record.error)
         elif record.error is not None and self.error is None:
             self.error = record.error
-        if self.sampled:
+        if self.sampled and self.policy.capture:
             self._set_content(names.TOOL_RESULT, encode_content, record.value)
 
     def _measure(self, instruments: metrics.Instruments, record: Any, error_type: str | None) -> None:
@@ -54,7 +57,7 @@ class ToolExecution(Step):
 
 def _encode_arguments(arguments: Content, policy: Policy, limit: int) -> str | None:
     """Models send arguments as JSON text, whose escapes would hide words from a mask."""
-    return encode_content(lambda: payloads.parsed(arguments()), policy, limit)
+    return encode_content(lambda: json_text.parsed(arguments()), policy, limit)
 
 
 class RetrievalCall(Step):
@@ -86,9 +89,9 @@ def _encode_documents(documents: Iterable[Document], policy: Policy, limit: int)
 
     def shortened(cap: int) -> list[dict[str, Any]]:
         kept = [
-            {name: payloads.shortened(value, cap) for name, value in copy.items()}
+            {name: json_text.shortened(value, cap) for name, value in copy.items()}
             for copy in copies[: max(cap // 4, 1)]
         ]
-        return kept if len(kept) == len(copies) else [*kept, {"id": None, "content": payloads.CUT}]
+        return kept if len(kept) == len(copies) else [*kept, {"id": None, "content": json_text.CUT}]
 
-    return payloads.fit(shortened, limit)
+    return json_text.fit(shortened, limit)
