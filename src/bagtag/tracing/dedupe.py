@@ -8,6 +8,7 @@ then, so both stay, and one becomes a plain step that names no model and counts 
 - A model that only passes the request to other models, and reports their usage, gives way to them.
 """
 
+from operator import methodcaller
 from typing import TYPE_CHECKING, cast
 
 from opentelemetry.sdk.trace import Span
@@ -20,6 +21,8 @@ from bagtag.tracing.current import SpanNote, model_operation
 
 if TYPE_CHECKING:
     from bagtag.tracing.operations import ModelCall
+
+_is_usage = methodcaller("startswith", names.USAGE_PREFIX)
 
 _NAMES_OF_A_MODEL = (
     names.OPERATION,
@@ -65,5 +68,6 @@ def demote(span: AnySpan) -> None:
 
 
 def remove_usage(span: AnySpan, keep: tuple[str, ...] = ()) -> None:
-    counts = [name for name in otel_spans.attributes_of(span) if name.startswith(names.USAGE_PREFIX)]
-    otel_spans.remove_attributes(span, [name for name in counts if name not in keep])
+    counts = set(filter(_is_usage, otel_spans.attributes_of(span))).difference(keep)
+    if counts:
+        otel_spans.remove_attributes(span, counts)

@@ -31,14 +31,19 @@ _guard = Guard("applying the content policy")
 
 def prepare(span: ReadableSpan) -> ReadableSpan:
     """What may be sent of an ended span, which is usually the span itself. Call it from `on_end`."""
-    if scope_of(span) == names.SCOPE:
+    scope = scope_of(span)
+    if scope == names.SCOPE:
         return span
     with _guard:
         note: SpanNote | None = otel_spans.note_of(span)
-        policy = note.policy if note is not None and note.has_policy else policy_of(span, None)
+        is_native = native.integration_of(scope) is not None
+        if note is not None and note.has_policy:
+            policy = note.policy
+        else:
+            policy = policy_of(span, None, is_native=is_native)
         if policy is None:
             return span
-        return _filtered(span, policy, note or SpanNote())
+        return _filtered(span, policy, note or SpanNote(), is_native=is_native)
     # A fault must not let content out, so only what finds the span is kept.
     kept = {
         name: value for name, value in otel_spans.attributes_of(span).items() if names.is_context_name(name)
@@ -48,9 +53,8 @@ def prepare(span: ReadableSpan) -> ReadableSpan:
     return otel_spans.copy_of(span, attributes=kept, events=(), status=Status(span.status.status_code))
 
 
-def policy_of(span: ReadableSpan, state: State | None) -> Policy | None:
+def policy_of(span: ReadableSpan, state: State | None, *, is_native: bool) -> Policy | None:
     """The policy for someone else's span that belongs to `state`, or `None` if it is sent as it is."""
-    is_native = native.integration_of(scope_of(span)) is not None
     if not (is_native or covers_other_tracers()):
         return None
     has_text = span.status.description or span.events
@@ -62,10 +66,9 @@ def policy_of(span: ReadableSpan, state: State | None) -> Policy | None:
     return None if policy.capture and not policy.masks else policy
 
 
-def _filtered(span: ReadableSpan, policy: Policy, note: SpanNote) -> ReadableSpan:
+def _filtered(span: ReadableSpan, policy: Policy, note: SpanNote, *, is_native: bool) -> ReadableSpan:
     attributes = _allowed(otel_spans.attributes_of(span), policy, note.own_content or {})
     failure = note.failure or _failure_being_handled(span, policy)
-    is_native = native.integration_of(scope_of(span)) is not None
 
     events = []
     for event in span.events:
@@ -90,12 +93,10 @@ def _filtered(span: ReadableSpan, policy: Policy, note: SpanNote) -> ReadableSpa
 
 
 def _allowed(attributes: Mapping[str, Any], policy: Policy, own: Mapping[str, Any]) -> dict[str, Any]:
-    allowed, content = {}, {}
-    for name, value in attributes.items():
-        if foreign_content.is_content(name) and own.get(name) is not value:
-            content[name] = value
-        else:
-            allowed[name] = value
+    allowed, content = dict(attributes), {}
+    for name in filter(foreign_content.is_content, attributes):
+        if own.get(name) is not attributes[name]:
+            content[name] = allowed.pop(name)
     if policy.capture:
         allowed.update(_masked(content, policy))
     return allowed

@@ -108,9 +108,9 @@ class StampingSpanProcessor(otel_spans.EndingSpanProcessor):
                 _stamp_again(span, state, note)
             return
 
-        note.policy = outgoing.policy_of(span, state)
-        note.has_policy = True
         integration = native.integration_of(scope_of(span))
+        note.policy = outgoing.policy_of(span, state, is_native=integration is not None)
+        note.has_policy = True
         # A library that traces itself may have written ids of its own over the request's.
         if integration is not None or state.stamp is not note.stamp or span.dropped_attributes:
             _stamp_again(span, state, note)
@@ -128,5 +128,6 @@ class StampingSpanProcessor(otel_spans.EndingSpanProcessor):
 
 def _stamp_again(span: Span, state: State, note: SpanNote) -> None:
     latest = attributes_of(state)
-    otel_spans.remove_attributes(span, [name for name in note.stamp or () if name not in latest])
+    if note.stamp is not None and note.stamp is not latest:
+        otel_spans.remove_attributes(span, note.stamp.keys() - latest.keys())
     otel_spans.set_attributes(span, latest)

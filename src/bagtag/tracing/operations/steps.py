@@ -96,8 +96,8 @@ class Step(Operation):
                 self._owns_span = True
                 otel_context.put(otel, SPAN_KEY, self.span)
             if self.span.is_recording():
-                self.policy = policy_for(state)
                 self.sampled = True
+                self.policy = policy_for(state)
                 self._describe_start()
         if span is None:
             self.current_span = otel.get(SPAN_KEY)
