@@ -83,6 +83,17 @@ def test_with_its_own_instrumentation_off_bagtag_makes_the_spans(way, bagtag_spa
     assert values(bagtag_spans.named("chat"), "gen_ai.usage.output_tokens") == {5}
 
 
+async def test_a_middleware_may_end_a_run_with_no_reply(bagtag_spans):
+    @af.agent_middleware
+    async def refuse(context, call_next):
+        pass
+
+    agent = AgentFramework(middleware=[refuse]).native
+    assert await agent.run(QUESTION) is None
+    assert [update async for update in agent.run(QUESTION, stream=True)] == []
+    assert outcomes(bagtag_spans) == ["completed"] * 2
+
+
 async def test_a_session_holds_the_pause_only_while_it_lasts(bagtag_spans):
     agent, session = AgentFramework(approval=True).native, af.AgentSession()
     carrier = {"request_context": RequestContext(user_id="alice")}

@@ -8,6 +8,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 import bagtag
+from bagtag import names
 from tests.support.processes import ROOT, run
 from tests.support.spans import errors, outcomes
 
@@ -62,6 +63,14 @@ async def test_a_decision_is_recorded_with_content_off(newer, approve, bagtag_sp
     await newer(approval=True).resume(tmp_path, await pause(newer, tmp_path), approve)
     resumed = bagtag_spans.runs[-1].to_json()
     assert ("approved" in resumed, "rejected" in resumed) == (approve, not approve)
+
+
+async def test_with_content_on_a_pause_says_what_was_asked(newer, bagtag_spans, tmp_path):
+    bagtag.setup(capture_content=True)
+    await pause(newer, tmp_path)
+    (question,) = json.loads(bagtag_spans.runs[0].attributes[names.PAUSE_QUESTION])
+    assert question["name"] == ("approve" if newer.framework == "strands" else "work")
+    assert "a private topic" in str(question)
 
 
 RESUME = """

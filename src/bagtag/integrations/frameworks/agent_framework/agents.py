@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from agent_framework import AgentMiddlewareLayer
+from agent_framework import AgentMiddlewareLayer, AgentResponse
 from agent_framework.observability import AgentTelemetryLayer
 
 from bagtag.compat.patching import Patches
@@ -89,7 +89,7 @@ def _read_update(run: Run, session: Any, update: Any) -> None:
 
 
 def _read_response(run: Run, session: Any, response: Any) -> None:
-    if response is None:
+    if not isinstance(response, AgentResponse):  # A middleware may answer with anything, or nothing.
         return
     if response.user_input_requests:
         _pause(run, session, response.user_input_requests)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from agent_framework import ResponseStream, observability
+from agent_framework import ChatResponse, ResponseStream, observability
 from opentelemetry import trace
 
 from bagtag import names
@@ -123,7 +123,7 @@ def _definitions(options: Any) -> Iterator[ToolDefinition]:
 
 
 def _read_reply(reply: Any) -> ModelResponse:
-    if reply is None:
+    if not isinstance(reply, ChatResponse):
         return ModelResponse()
     used = reply.usage_details or {}
 

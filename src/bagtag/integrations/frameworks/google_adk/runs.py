@@ -63,9 +63,11 @@ async def _begin(runner: Any, args: Args, kwargs: Kwargs) -> Run:
         part.function_response for part in getattr(message, "parts", None) or () if part.function_response
     ]
     if answers:
-        info.resuming, info.answer = True, lambda: [answer.response for answer in answers]
+        info.resuming = True
         asking = await _asking_events(runner, kwargs, {answer.id for answer in answers})
         info.pause, info.approvals = _pause_in(asking), list(_approvals(answers, asking))
+        if len(info.approvals) < len(answers):
+            info.answer = lambda: [answer.response for answer in answers]
     elif message is not None:
         info.input = Messages([message], read_content)
     else:
@@ -112,6 +114,12 @@ def _approvals(answers: list[Any], asking: list[Any]) -> Iterator[Approval]:
             yield Approval("approved" if confirmed else "rejected", call.get("name"), call.get("id"))
 
 
+def _question(call: Any) -> dict[str, object]:
+    if call.name == _CONFIRMATION and (original := (call.args or {}).get("originalFunctionCall")):
+        return {"name": original.get("name"), "arguments": original.get("args")}
+    return {"name": call.name, "arguments": call.args}
+
+
 class _Events:
     """Follows the events of one run. How it ended shows only in the last of them."""
 
@@ -129,7 +137,7 @@ class _Events:
                 calls = [
                     call for call in event.get_function_calls() if call.id in event.long_running_tool_ids
                 ]
-                self._questions += [{"name": call.name, "arguments": call.args} for call in calls]
+                self._questions += map(_question, calls)
                 self._run.mark_paused(lambda: self._questions)
             elif event.output is not None:
                 self._run.output = lambda: event.output
