@@ -94,7 +94,8 @@ def _begin_call(chain: Any, args: Args, kwargs: Kwargs) -> Run | None:
 
 
 def _note_result(run: Run, given: object, result: object) -> None:
-    run.output = values.output_of(result, given)
+    if run.records_content:
+        run.output = values.output_of(result, given)
     # With `include_raw`, a structured reply that cannot be parsed is returned with its error.
     if isinstance(result, dict) and isinstance(result.get("parsing_error"), Exception):
         run.error = result["parsing_error"]

@@ -6,8 +6,8 @@ from typing import Any
 
 from bagtag.context.labels import Labels
 from bagtag.context.scope import active_state
-from bagtag.integrations.frameworks.model_apis.fields import count, get, items, text
-from bagtag.tracing.operations import current_run
+from bagtag.integrations.frameworks.model_apis.fields import items
+from bagtag.tracing.operations import Run, current_run
 from bagtag.tracing.records import Node, RunInfo
 
 FRAMEWORK = "langchain"
@@ -20,7 +20,7 @@ _OWN_TAGS = (
 )
 _OWN_KEY_PREFIXES = ("ls_", "lc_", "langgraph_", "langfuse_", "langsmith_", "checkpoint_", "__")
 _OWN_KEYS = frozenset({"model", "thread_id", "run_id", "assistant_id", "graph_id", "run_attempt"})
-_NODES_OF_AN_AGENT = ("model", "tools")
+NODES_OF_AN_AGENT = ("model", "tools")
 
 
 def own_run(name: str, config: Config | None, *, streaming: bool = False) -> RunInfo | None:
@@ -43,7 +43,8 @@ def enclosing_config() -> Config | None:
 
 
 def run_name(config: Config | None) -> str | None:
-    return text(config, "run_name") or None
+    name = config.get("run_name") if config else None
+    return name if isinstance(name, str) else None
 
 
 def labels_of(*configs: Config | None) -> Labels | None:
@@ -51,8 +52,9 @@ def labels_of(*configs: Config | None) -> Labels | None:
     tags: list[Any] = []
     metadata: dict[Any, Any] = {}
     for config in configs:
-        if config:
-            tags += [tag for tag in items(config, "tags") if not _is_own_tag(tag)]
+        if config and config.get("tags"):
+            tags += [tag for tag in items(config["tags"]) if not _is_own_tag(tag)]
+        if config and config.get("metadata"):
             metadata |= _callers_metadata(config)
     if not (tags or metadata) or _is_an_untrusted_claim():
         return None
@@ -69,9 +71,9 @@ def _is_own_tag(tag: object) -> bool:
 
 
 def _callers_metadata(config: Config) -> dict[str, Any]:
-    metadata, configurable = config.get("metadata"), config.get("configurable") or {}
+    metadata, configurable = config["metadata"], config.get("configurable") or {}
     found: dict[str, Any] = {}
-    for key, value in metadata.items() if isinstance(metadata, Mapping) else ():
+    for key, value in metadata.items():
         if key in ("langfuse_user_id", "langfuse_session_id", "langfuse_tags"):
             found[key] = value
         elif not isinstance(key, str) or key in _OWN_KEYS or key.startswith(_OWN_KEY_PREFIXES):
@@ -107,10 +109,9 @@ def common_to(configs: Sequence[Config | None]) -> Config:
     }
 
 
-def agent_node(metadata: Mapping[str, Any] | None) -> Node | None:
+def agent_node(run: Run | None, metadata: Mapping[str, Any] | None) -> Node | None:
     """An agent's `model` and `tools` nodes have no span, so the calls in them say where they are."""
-    if not metadata or metadata.get("langgraph_node") not in _NODES_OF_AN_AGENT:
+    if run is None or not metadata or not getattr(run.detail, "is_agent", False):
         return None
-    if not get(current_run(), "detail", "is_agent"):
-        return None
-    return Node(metadata["langgraph_node"], count(dict(metadata), "langgraph_step"))
+    name = metadata.get("langgraph_node")
+    return Node(name, metadata.get("langgraph_step")) if name in NODES_OF_AN_AGENT else None

@@ -57,7 +57,7 @@ def _begin(base: type, model: Any, args: Args, kwargs: Kwargs) -> ModelCall | No
     names = (fields.get(field) for field in _NAME_FIELDS)
     name = next((each for each in names if isinstance(each, str) and each), type(model).__name__)
     request = ModelRequest(name.removeprefix("models/"), _provider(model), "embeddings")
-    request.server_url = server_url(model) if fields else None
+    request.server_url = server_url(model)
     call = ModelCall(request, subject=model, own_run=own_run(request.model, None))
     call.read_result = _read_result
     return call

@@ -1,7 +1,7 @@
 """LangChain's messages, and a run's input and output, in the conventions' terms."""
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
@@ -82,18 +82,18 @@ def _is_only_text(chunk: Any) -> bool:
 
 
 def new_messages(history: object) -> Messages:
-    """What follows the last reply. Many callers send the whole conversation each time."""
+    return Messages(partial(after_the_last_reply, history), read_message)
 
-    def after_the_last_reply() -> Sequence[Any]:
-        given = history if isinstance(history, list) else [history]
-        new: list[BaseMessage] = []
-        for message in filter(None, map(_as_message, reversed(given))):
-            if _role(message) == "assistant":
-                break
-            new.append(message)
-        return new[::-1]
 
-    return Messages(after_the_last_reply, read_message)
+def after_the_last_reply(history: object) -> list[BaseMessage]:
+    """Many callers send the whole conversation each time."""
+    given = history if isinstance(history, list) else [history]
+    new: list[BaseMessage] = []
+    for message in filter(None, map(_as_message, reversed(given))):
+        if _role(message) == "assistant":
+            break
+        new.append(message)
+    return new[::-1]
 
 
 def last_reply(history: object) -> Messages:

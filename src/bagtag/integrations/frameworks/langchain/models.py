@@ -66,16 +66,19 @@ def _install_text(patches: Patches) -> None:
         )
 
 
-def _start(model: Any, request: ModelRequest, config: Config | None, elsewhere: bool) -> ModelCall:
-    request.span_name = run_name(config)
+def _start(
+    run: Run | None, model: Any, request: ModelRequest, config: Config | None, elsewhere: bool
+) -> ModelCall:
+    if config is not None:
+        request.span_name = run_name(config)
     call = ModelCall(
         request,
         subject=model,
-        own_run=own_run(request.model, config, streaming=request.streaming),
+        own_run=None if run else own_run(request.model, config, streaming=request.streaming),
         traced_elsewhere=elsewhere,
     )
     call.detail = reply = Reply(call) if request.operation == "chat" else TextReply(call)
-    call.read_result, call.on_end = reply.read, reply.stop_listening
+    call.read_result = reply.read
     return call
 
 
@@ -85,7 +88,8 @@ def _metadata(model: Any, config: Config | None, kwargs: Kwargs) -> Mapping[str,
 
 def _begin_chat(model: Any, args: Args, kwargs: Kwargs) -> ModelCall | Run | None:
     """`generate` takes several conversations, so it starts a span only if it has something to add."""
-    if is_current(model) or (current_run() is not None and not kwargs.get("run_name")):
+    run = current_run()
+    if (run is not None and not kwargs.get("run_name")) or is_current(model):
         return None
     conversations = argument(args, kwargs, 0, "messages")
     if len(conversations) != 1:
@@ -93,30 +97,37 @@ def _begin_chat(model: Any, args: Args, kwargs: Kwargs) -> ModelCall | Run | Non
         return None if info is None else Run(info)
     settings = {**kwargs, "stop": argument(args, kwargs, 1, "stop")}
     prompt = Messages(conversations[0], read_message)
-    request = read_request(model, "chat", _metadata(model, kwargs, kwargs), settings, prompt)
+    request = read_request(run, model, "chat", _metadata(model, kwargs, kwargs), settings, prompt)
     elsewhere = traced_elsewhere(argument(args, kwargs, 2, "callbacks"), model.callbacks)
-    return _start(model, request, kwargs, elsewhere)
+    return _start(run, model, request, kwargs, elsewhere)
 
 
 def _begin_chat_request(model: Any, args: Args, kwargs: Kwargs) -> ModelCall | None:
-    manager = argument(args, kwargs, 2, "run_manager")
-    if manager is None or current_run() is None:
+    run, manager = current_run(), kwargs.get("run_manager")
+    if run is None or manager is None:
         return None
     if is_current(model):
         if isinstance(reply := get(current_model_call(), "detail"), Reply):
             reply.listen_to(manager)
         return None
     prompt = Messages(argument(args, kwargs, 0, "messages"), read_message)
-    request = read_request(model, "chat", manager.metadata, kwargs, prompt)
-    call = _start(model, request, None, traced_elsewhere(manager))
-    call.detail.listen_to(manager)
+    request = read_request(run, model, "chat", manager.metadata, kwargs, prompt)
+    call = _start(run, model, request, None, traced_elsewhere(manager))
+    if _may_stream(model, manager, kwargs):
+        call.detail.listen_to(manager)
     return call
+
+
+def _may_stream(model: Any, manager: Any, kwargs: Kwargs) -> bool:
+    """`invoke` streams for a callback that wants chunks, or when it is told to. Ollama's always does."""
+    told_to = "stream" in kwargs or model.__dict__.get("streaming")
+    return bool(manager.handlers or told_to or "Ollama" in type(model).__name__)
 
 
 def _begin_text(model: Any, args: Args, kwargs: Kwargs) -> ModelCall | None:
     if is_current(model):
         return None
-    prompts = argument(args, kwargs, 0, "prompts")
+    run, prompts = current_run(), argument(args, kwargs, 0, "prompts")
     if not isinstance(prompts, list):
         return None  # The model refuses it.
     callbacks, config = argument(args, kwargs, 2, "callbacks"), kwargs
@@ -129,8 +140,8 @@ def _begin_text(model: Any, args: Args, kwargs: Kwargs) -> ModelCall | None:
         config = {**kwargs, **common_to(configs)}
     settings = {**kwargs, "stop": argument(args, kwargs, 1, "stop")}
     metadata = _metadata(model, config, kwargs)
-    request = read_request(model, "text_completion", metadata, settings, Messages(prompts, read_message))
-    return _start(model, request, config, traced_elsewhere(callbacks, model.callbacks))
+    request = read_request(run, model, "text_completion", metadata, settings, Messages(prompts, read_message))
+    return _start(run, model, request, config, traced_elsewhere(callbacks, model.callbacks))
 
 
 class _NewManagers:
@@ -167,10 +178,11 @@ def _begin_stream(
             return []
         return list(prompt.to_messages()) if operation == "chat" else [prompt.to_string()]
 
+    run = current_run()
     metadata = {**(get(enclosing_config(), "metadata") or {}), **_metadata(model, config, kwargs)}
-    request = read_request(model, operation, metadata, kwargs, Messages(as_messages, read_message))
+    request = read_request(run, model, operation, metadata, kwargs, Messages(as_messages, read_message))
     request.streaming = True
-    call = _start(model, request, config, traced_elsewhere(*callbacks_in(config), model.callbacks))
+    call = _start(run, model, request, config, traced_elsewhere(*callbacks_in(config), model.callbacks))
     call.on_chunk = call.detail.add
     return call
 
@@ -220,10 +232,10 @@ def _to_the_end(events: Iterator[Any]) -> Iterator[Any]:
 
 
 def _begin_events(model: Any, args: Args, kwargs: Kwargs) -> ModelCall:
-    manager, stream = kwargs["run_manager"], kwargs["stream"]
-    request = read_request(model, "chat", manager.metadata, kwargs, Messages(args[0], read_message))
+    run, manager, stream = current_run(), kwargs["run_manager"], kwargs["stream"]
+    request = read_request(run, model, "chat", manager.metadata, kwargs, Messages(args[0], read_message))
     request.streaming = True
-    call = _start(model, request, stream._bagtag[1], traced_elsewhere(manager))
+    call = _start(run, model, request, stream._bagtag[1], traced_elsewhere(manager))
     reply: Reply = call.detail
     reply.listen_to(manager)
     call.read_result = lambda _: reply.read(_as_result(stream.output_message))

@@ -52,10 +52,10 @@ def _fingerprint(messages: Sequence[Any]) -> int:
     return hash(tuple(each if isinstance(each, str) else str(each.text) for each in ends))
 
 
-def link(request: ModelRequest, metadata: Mapping[str, Any] | None) -> None:
+def link(run: Run | None, request: ModelRequest, metadata: Mapping[str, Any]) -> None:
     """Name the managed prompt in `request`, if a template or the call's own `metadata` has one."""
-    prompt = metadata.get(_KEY) if metadata else None
-    if _prompts_by_run and (run := current_run()) and run in _prompts_by_run and request.messages is not None:
+    prompt = metadata.get(_KEY)
+    if run is not None and run in _prompts_by_run and request.messages is not None:
         sent = request.messages.items
         prompt = _prompts_by_run[run].get(_fingerprint(sent() if callable(sent) else sent), prompt)
     # A fallback is the application's own text, used when the managed prompt could not be fetched.

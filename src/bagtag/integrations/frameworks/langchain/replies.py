@@ -1,10 +1,11 @@
 """Reads a model's reply, whether it comes whole or in chunks."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from bagtag.context.streams import OnChunk
-from bagtag.integrations.frameworks.langchain import messages
+from bagtag.integrations.frameworks.langchain import messages, tools
 from bagtag.integrations.frameworks.langchain.usage import Counts, read_streamed_usage, read_usage, unrepeated
 from bagtag.integrations.frameworks.model_apis import blocks
 from bagtag.integrations.frameworks.model_apis.fields import count, finish_reason, get, total_usage
@@ -73,8 +74,9 @@ class Reply:
     def _replace(self, manager: Any, **methods: Any) -> None:
         vars(manager).update(methods)
         self._replaced.append((manager, methods))
+        self._call.on_end = self._stop_listening
 
-    def stop_listening(self, _: object) -> None:
+    def _stop_listening(self, _: object) -> None:
         while self._replaced:
             manager, names = self._replaced.pop()
             for name in names:
@@ -91,8 +93,12 @@ class Reply:
         if not chunks:
             return ModelResponse()
         metadata, counts = self._read_chunks()
-        reason = _finish_reason(metadata, chunks)
-        response = _response(metadata, chunks[-1], [reason])
+        is_chat = not isinstance(chunks[0], str)
+        reason = _finish_reason(
+            metadata, is_chat and any(vars(chunk).get("tool_calls") for chunk in reversed(chunks))
+        )
+        response = _response(metadata, chunks[-1])
+        response.finish_reasons = [reason]
         response.usage = read_streamed_usage(counts)
         response.messages = lambda: [_as_reply(messages.joined(chunks), reason)]
         return response
@@ -119,29 +125,33 @@ class Reply:
         return metadata, counts
 
     def _read_result(self, result: Any) -> ModelResponse:
-        streamed, counts = self._read_chunks()
-        said, details = [], []
+        streamed, counts = self._read_chunks() if self._announced else (self.dropped, [])
+        response, said, reasons = ModelResponse(), [], []
         for generation in _generations(result):
             message = generation.__dict__.get("message")
-            said.append(generation.text if message is None else message)
             own = {} if message is None else message.response_metadata
-            details.append({**(generation.generation_info or {}), **own, **streamed})
-        if not said:
-            return ModelResponse()
-        reasons = [_finish_reason(each, [message]) for each, message in zip(details, said, strict=True)]
-        metadata = {**(result.llm_output or {}), **details[0]}
-        response = _response(metadata, said[0], reasons)
-        response.messages = lambda: map(_as_reply, said, reasons)
+            metadata = {**(generation.generation_info or {}), **own, **streamed}
+            if not said:  # Each choice has the details and the usage of the whole request.
+                details = {**(result.llm_output or {}), **metadata}
+                response = _response(details, message)
+            said.append(generation.text if message is None else message)
+            reasons.append(_finish_reason(metadata, bool(getattr(message, "tool_calls", None))))
+        response.finish_reasons = reasons
+        response.messages = partial(map, _as_reply, said, reasons)
 
-        # Each choice has the usage of the whole request.
-        reported = get(said[0], "usage_metadata")
+        reported = getattr(said[0], "usage_metadata", None) if said else None
         if counts and (not reported or len(unrepeated(counts)) < len(counts)):
             response.usage = read_streamed_usage(counts)
         elif reported:
             response.usage = read_usage(reported)
             response.from_cache = reported.get("total_cost") == 0  # This is how LangChain marks a cache hit.
-        else:
-            response.usage = openai_usage.read_usage(metadata.get("token_usage") or metadata.get("usage"))
+        elif said:
+            response.usage = openai_usage.read_usage(details.get("token_usage") or details.get("usage"))
+
+        # An agent never passes on a tool call whose arguments are not JSON.
+        if said and self._call.request.node is not None:
+            for call in getattr(said[0], "invalid_tool_calls", ()):
+                tools.record_refusal(call, tools.INVALID_ARGUMENTS)
         return response
 
 
@@ -166,7 +176,7 @@ class TextReply(Reply):
         response.usage = response.usage or total_usage(map(_usage_of_text, self._results))
         response.from_cache = result is not None and not result.run
         if not any(response.finish_reasons):
-            reasons = (_finish_reason(each.llm_output or {}, ()) for each in self._results)
+            reasons = (_finish_reason(each.llm_output or {}, False) for each in self._results)
             response.finish_reasons = [*filter(None, reasons)] or response.finish_reasons
         return response
 
@@ -199,11 +209,10 @@ def _holds_something(chunk: Any) -> bool:
     )
 
 
-def _response(metadata: Metadata, message: Any, reasons: list[str | None]) -> ModelResponse:
+def _response(metadata: Metadata, message: Any) -> ModelResponse:
     response = ModelResponse(
         model=metadata.get("model_name") or metadata.get("model"),
         id=metadata.get("id") or metadata.get("response_id"),
-        finish_reasons=reasons,
         service_tier=metadata.get("service_tier"),
     )
     if "ResponseMetadata" in metadata:  # Bedrock.
@@ -215,13 +224,10 @@ def _response(metadata: Metadata, message: Any, reasons: list[str | None]) -> Mo
     return response
 
 
-def _finish_reason(metadata: Mapping[str, Any], pieces: Iterable[Any]) -> str | None:
+def _finish_reason(metadata: Mapping[str, Any], calls_tools: bool) -> str | None:
     for key in _FINISH_KEYS:
-        word = metadata.get(key)
-        if word and isinstance(word, str):
-            return finish_reason(
-                word, calls_tools=any(getattr(piece, "tool_calls", None) for piece in pieces)
-            )
+        if key in metadata and (reason := finish_reason(metadata[key], calls_tools=calls_tools)):
+            return reason
     return None
 
 

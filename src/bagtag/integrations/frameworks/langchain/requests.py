@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 from bagtag.integrations.frameworks.langchain import prompts
 from bagtag.integrations.frameworks.langchain.config import agent_node
 from bagtag.integrations.frameworks.model_apis import blocks
 from bagtag.integrations.frameworks.model_apis.fields import get
+from bagtag.tracing.operations import Run
 from bagtag.tracing.records import Messages, ModelRequest
 
 Operation = Literal["chat", "text_completion"]
@@ -18,7 +20,7 @@ _URLS_IN_CLIENTS = {
     "langchain_google_genai": ("client", "_api_client", "_http_options", "base_url"),
     "langchain_ollama": ("_client", "_client", "base_url"),
 }
-"""Where these packages keep the address that they use when the application gives none."""
+"""Where these packages keep the address that they use, which may be a default."""
 
 
 def names_of(model: Any, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -29,6 +31,7 @@ def names_of(model: Any, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def read_request(
+    run: Run | None,
     model: Any,
     operation: Operation,
     metadata: Mapping[str, Any],
@@ -37,19 +40,20 @@ def read_request(
 ) -> ModelRequest:
     """`metadata` is the call's, with what `names_of` gives."""
     fields = model.__dict__
-    given = {name: value for name, value in kwargs.items() if value is not None}
+    parameters = {**fields, **(fields.get("model_kwargs") or {}), **kwargs}
+    parameters["stop"] = kwargs.get("stop") or metadata.get("ls_stop")
     request = ModelRequest(
-        str(metadata.get("ls_model_name") or type(model).__name__),
+        metadata.get("ls_model_name") or type(model).__name__,
         provider_of(model, metadata.get("ls_provider")),
         operation,
-        parameters={**fields, **(fields.get("model_kwargs") or {}), **given},
+        parameters=parameters,
         server_url=server_url(model),
-        node=agent_node(metadata),
+        node=agent_node(run, metadata),
         messages=prompt,
     )
-    if tools := given.get("tools") or given.get("functions"):
-        request.tools = lambda: blocks.tool_definitions(tools)
-    prompts.link(request, metadata)
+    if tools := kwargs.get("tools") or kwargs.get("functions"):
+        request.tools = partial(blocks.tool_definitions, tools)
+    prompts.link(run, request, metadata)
     return request
 
 
@@ -61,9 +65,16 @@ def provider_of(model: Any, reported: str | None) -> str | None:
 
 
 def server_url(model: Any) -> object:
-    fields = model.__dict__
-    for name in _URL_FIELDS:
-        if isinstance(url := fields.get(name), str) and url:
+    for path in _paths_to_url(model.__class__):
+        if url := get(model, *path):
             return url
-    path = _URLS_IN_CLIENTS.get(type(model).__module__.partition(".")[0])
-    return get(model, *path) if path else None
+    return None
+
+
+@lru_cache(maxsize=64)
+def _paths_to_url(cls: Any) -> list[tuple[str, ...]]:
+    declared = getattr(cls, "model_fields", ())
+    paths: list[tuple[str, ...]] = [(name,) for name in _URL_FIELDS if name in declared]
+    if in_client := _URLS_IN_CLIENTS.get(cls.__module__.partition(".")[0]):
+        paths.insert(0, in_client)
+    return paths

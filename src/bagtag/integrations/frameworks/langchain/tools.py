@@ -12,7 +12,7 @@ from bagtag.integrations.frameworks.langchain.other_tracers import callbacks_in,
 from bagtag.integrations.frameworks.model_apis import blocks
 from bagtag.integrations.frameworks.model_apis.fields import get, items
 from bagtag.tracing import wrappers
-from bagtag.tracing.operations import RetrievalCall, ToolExecution
+from bagtag.tracing.operations import RetrievalCall, ToolExecution, current_run
 from bagtag.tracing.records import Document, Retrieval, ToolCall, ToolResult
 from bagtag.tracing.wrappers import Args, Kwargs, argument
 
@@ -40,12 +40,12 @@ def install(patches: Patches) -> None:
 
 
 def _begin_tool(tool: Any, args: Args, kwargs: Kwargs) -> ToolExecution:
-    given = argument(args, kwargs, 0, "tool_input")
+    run, given = current_run(), argument(args, kwargs, 0, "tool_input")
     call = ToolCall(
         tool.name,
         kwargs.get("tool_call_id"),
         partial(_arguments, tool, given),
-        node=agent_node(kwargs.get("metadata")),
+        node=agent_node(run, kwargs.get("metadata")),
         span_name=run_name(kwargs),
     )
     mistake = _STAND_INS.get(type(tool).__name__) if type(tool).__module__.startswith("langchain_") else None
@@ -54,7 +54,7 @@ def _begin_tool(tool: Any, args: Args, kwargs: Kwargs) -> ToolExecution:
     execution = ToolExecution(
         call,
         subject=tool,
-        own_run=own_run(tool.name, kwargs.get("config") or kwargs),
+        own_run=None if run else own_run(tool.name, kwargs.get("config") or kwargs),
         traced_elsewhere=traced_elsewhere(argument(args, kwargs, 4, "callbacks"), tool.callbacks),
     )
     execution.read_result = partial(_read_result, call.id, mistake)
@@ -69,9 +69,10 @@ def _arguments(tool: Any, given: object) -> object:
 
 
 def _read_result(call_id: str | None, mistake: str | None, result: object) -> ToolResult:
-    outputs = result if isinstance(result, list) else [result]
-    if any(map(_is_command, outputs)):
-        result = next((each for each in _messages_in(outputs) if each.tool_call_id == call_id), None)
+    if not isinstance(result, ToolMessage):
+        outputs = result if isinstance(result, list) else [result]
+        if any(map(_is_command, outputs)):
+            result = next((each for each in _messages_in(outputs) if each.tool_call_id == call_id), None)
     if isinstance(result, ToolMessage):
         # With this status the tool has handled an error, and tells the model.
         error = "tool_error" if result.status == "error" else None
@@ -91,14 +92,14 @@ def _messages_in(outputs: list[Any]) -> Iterator[ToolMessage]:
                 yield message
 
 
-def record_refusal(call: Any, error: BaseException | str, config: Any = None) -> None:
+def record_refusal(call: Any, error: BaseException | str) -> None:
     """Give a failed span to a model's tool call that no tool will ever get."""
-    config = config or enclosing_config()
+    config = enclosing_config()
     refused = ToolCall(
         str(call.get("name")),
         call.get("id"),
         lambda: call.get("args"),
-        node=agent_node(get(config, "metadata")),
+        node=agent_node(current_run(), get(config, "metadata")),
     )
     ToolExecution(refused).end(None, ToolResult(error=error))
 

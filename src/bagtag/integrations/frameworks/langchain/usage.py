@@ -12,7 +12,7 @@ _PRICED_TIERS = ("priority", "flex")
 
 
 def read_usage(counts: Counts) -> Usage:
-    usage = Usage(count(counts, "input_tokens"), count(counts, "output_tokens"))
+    usage = Usage(counts.get("input_tokens"), counts.get("output_tokens"))
     if read := counts.get("input_token_details"):
         usage.cache_read_tokens = _in_any_tier(read, "cache_read")
         usage.cache_write_1h_tokens = count(read, "ephemeral_1h_input_tokens")

@@ -17,13 +17,13 @@ _DECISIONS: dict[str, Literal["approved", "rejected", "edited"]] = {
 }
 
 
-def input_of(given: object) -> Messages | None:
-    if isinstance(given, Command):
-        given = given.update
-    if isinstance(given, str) or messages.holds_messages(given):
-        return messages.new_messages(given)
-    history = get(given, "messages")
-    return messages.new_messages(history) if history else None
+def input_of(given: object) -> Messages:
+    def new_messages() -> Sequence[Any]:
+        update = given.update if isinstance(given, Command) else given
+        is_all_messages = isinstance(update, str) or messages.holds_messages(update)
+        return messages.after_the_last_reply(update if is_all_messages else get(update, "messages") or [])
+
+    return Messages(new_messages, messages.read_message)
 
 
 def output_of(state: object) -> Messages | Content | None:

@@ -10,6 +10,7 @@ class GraphRun:
     invoking: object
     """The graph, from the call of its `invoke` until that calls its `stream`."""
     is_agent: bool
+    streaming: bool
 
 
 def current_graph_run() -> Run | None:

@@ -121,9 +121,10 @@ def _describe(streaming: bool, graph: Any, args: Args, kwargs: Kwargs) -> RunInf
     config, bound = argument(args, kwargs, 1, "config") or {}, graph.config or {}
     metadata = bound.get("metadata") or {}
     is_agent = metadata.get("ls_integration") in _AGENT_MAKERS
-    own_name = str(metadata.get("lc_agent_name") or run_name(bound) or graph.name)
+    bound_name = run_name(bound)
+    own_name = str(metadata.get("lc_agent_name") or bound_name or graph.name)
     return RunInfo(
-        name=run_name(config) or run_name(bound) or own_name,
+        name=run_name(config) or bound_name or own_name,
         framework="langchain" if is_agent else "langgraph",
         kind="agent" if is_agent else "workflow",
         streaming=streaming,
@@ -141,7 +142,7 @@ def _start(info: RunInfo, graph: Any) -> Run:
     run = Run(info, span=not switched_off)
     if switched_off:
         run.traced_elsewhere = True
-    run.detail = GraphRun(None if info.streaming else graph, info.kind == "agent")
+    run.detail = GraphRun(None if info.streaming else graph, info.kind == "agent", info.streaming)
     return run
 
 
@@ -170,7 +171,7 @@ def _note_the_ending(wrapped: Any, loop: Any, args: Args, kwargs: Kwargs) -> Any
         with _guard:
             run.mark_paused(conversation.question(error.args[0] if error.args else ()))
     suppressed = wrapped(*args, **kwargs)
-    if run is not None and error is None:
+    if run is not None and error is None and run.records_content:
         with _guard:
             run.output = conversation.output_of(loop.output)
     return suppressed

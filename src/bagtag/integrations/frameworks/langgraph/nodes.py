@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any
 
-from langchain_core.messages import AIMessage
 from langgraph.errors import GraphInterrupt
 
 from bagtag.compat.patching import Patches
 from bagtag.guard import Guard
 from bagtag.integrations.frameworks.langchain import tools
+from bagtag.integrations.frameworks.langchain.config import NODES_OF_AN_AGENT
 from bagtag.integrations.frameworks.langchain.other_tracers import traced_elsewhere
 from bagtag.integrations.frameworks.langgraph import conversation
 from bagtag.integrations.frameworks.langgraph.graph_run import current_graph_run
@@ -31,42 +31,32 @@ def install(patches: Patches) -> None:
         patches.after_import(module, partial(patches.wrap, f"{module}:{name}", wrapper))
 
 
-class _RunningNode:
-    __slots__ = ("_run", "_step", "_task")
+class _StreamedNode:
+    """Watches a node for a pause. Nothing else sees one if the reader leaves at the interrupt's chunk."""
 
-    def __init__(self, run: Run, task: Any, step: NodeStep | None) -> None:
-        self._run, self._task, self._step = run, task, step
+    __slots__ = ("_run", "_step")
+
+    def __init__(self, run: Run, step: NodeStep | None) -> None:
+        self._run, self._step = run, step
 
     def end(self, error: BaseException | None = None, result: object = None) -> None:
-        with _guard:
-            # Nothing else sees the pause of a stream whose reader leaves at the interrupt's chunk.
-            if isinstance(error, GraphInterrupt):
+        if isinstance(error, GraphInterrupt):
+            with _guard:
                 self._run.mark_paused(conversation.question(error.args[0] if error.args else ()))
-            elif self._step is None and self._task.name == "model":
-                _note_broken_tool_calls(self._task)
         if self._step is not None:
             self._step.end(error)
 
 
-def _begin(_: None, args: Args, kwargs: Kwargs) -> _RunningNode | None:
-    run, task = current_graph_run(), args[0]
-    if run is None or task.name == "__start__":
+def _begin(_: None, args: Args, kwargs: Kwargs) -> NodeStep | _StreamedNode | None:
+    task = args[0]
+    if task.name == "__start__" or (run := current_graph_run()) is None:
         return None
     step = None
     # An agent's two nodes hold nothing but model and tool calls, which have their own spans.
-    is_plumbing = run.detail.is_agent and task.name in ("model", "tools")
-    if not is_plumbing and not traced_elsewhere(task.config.get("callbacks")):
+    needs_span = run.sampled and not (run.detail.is_agent and task.name in NODES_OF_AN_AGENT)
+    if needs_span and not traced_elsewhere(task.config.get("callbacks")):
         step = NodeStep(Node(task.name, task.config["metadata"].get("langgraph_step")))
-    return _RunningNode(run, task, step)
-
-
-def _note_broken_tool_calls(task: Any) -> None:
-    """An agent never passes on a call whose arguments are not JSON."""
-    for channel, written in task.writes:
-        for message in items(written) if channel == "messages" else ():
-            if isinstance(message, AIMessage):
-                for call in message.invalid_tool_calls:
-                    tools.record_refusal(call, tools.INVALID_ARGUMENTS, task.config)
+    return _StreamedNode(run, step) if run.detail.streaming else step
 
 
 def _note_unknown_tool(wrapped: Any, node: Any, args: Args, kwargs: Kwargs) -> Any:

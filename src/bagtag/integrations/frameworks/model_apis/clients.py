@@ -5,7 +5,6 @@ one, and adds what the server really said: frameworks drop ids, tiers and choice
 running totals, and lose the usage of a reply that they raise on.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
@@ -53,7 +52,10 @@ def begin(
 ) -> "Exchange | None":
     """Follow one request. `own_span` is the span that the client has made for it, if any."""
     around = current_model_call()
-    if around is not None and _is_embeddings(around.request) == _is_embeddings(request):
+    # Embeddings within a chat call, as a semantic cache makes, are a request of their own.
+    if around is not None and (around.request.operation == "embeddings") == (
+        request.operation == "embeddings"
+    ):
         exchange = Exchange(around, endpoint, request.streaming, owns_call=False)
         _correct_request(around, request)
         return exchange
@@ -63,10 +65,6 @@ def begin(
     return Exchange(
         ModelCall(request, own_run=run, span=own_span), endpoint, request.streaming, owns_call=True
     )
-
-
-def _is_embeddings(request: ModelRequest) -> bool:
-    return request.operation == "embeddings"
 
 
 def _correct_request(call: ModelCall, sent: ModelRequest) -> None:
@@ -152,30 +150,30 @@ class Exchange:
 class _Replies:
     """Reads a model call's result: what the server said, and for the rest what the framework says."""
 
-    def __init__(self, read_result: Callable[[Any], ModelResponse] | None) -> None:
+    def __init__(self, read_result: Callable[[Any], Any] | None) -> None:
         self._read_result = read_result
         self.exchanges: list[Exchange] = []
 
-    def __call__(self, result: object) -> ModelResponse:
+    def __call__(self, result: object) -> ModelResponse | None:
+        said = [exchange.response() for exchange in self.exchanges if exchange.answered]
+        self.exchanges.clear()
         if self._read_result is not None:
             with _guard:
                 result = self._read_result(result)
-        known = result if isinstance(result, ModelResponse) else ModelResponse()
-        said = [exchange.response() for exchange in self.exchanges if exchange.answered]
-        self.exchanges.clear()
+        known = result if isinstance(result, ModelResponse) else None
         if not said:
             return known
-        last = said[-1]
-        response = dataclasses.replace(
-            known,
-            model=last.model or known.model,
-            id=last.id or known.id,
-            usage=total_usage(each.usage for each in said) or known.usage,
-            service_tier=last.service_tier or known.service_tier,
-            error=last.error or known.error,
-            dimensions=last.dimensions or known.dimensions,
-        )
+        response = said[-1]
+        if len(said) > 1:
+            response.usage = total_usage(each.usage for each in said)
+        if known is None:
+            return response
+        response.model = response.model or known.model
+        response.id = response.id or known.id
+        response.usage = response.usage or known.usage
+        response.error = response.error or known.error
+        response.time_to_first_chunk = known.time_to_first_chunk
         # Only the framework knows how several replies, such as a batch's, make one result.
-        if known.messages is None or (len(said) == 1 and any(last.finish_reasons)):
-            response.finish_reasons, response.messages = last.finish_reasons, last.messages
+        if known.messages is not None and (len(said) > 1 or not any(response.finish_reasons)):
+            response.finish_reasons, response.messages = known.finish_reasons, known.messages
         return response

@@ -1,6 +1,6 @@
 """Reads data whose shape is not promised. What is missing or of another type reads as nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from bagtag.tracing.records import Usage
@@ -16,6 +16,11 @@ def get(value: object, *path: str) -> Any:
         else:
             value = getattr(value, name, None)
     return value
+
+
+def fields_of(value: object) -> Mapping[str, Any]:
+    """A dict, or an object's attributes, for code that runs on every call and reads several."""
+    return value if isinstance(value, dict) else getattr(value, "__dict__", {})
 
 
 def items(value: object, *path: str) -> Sequence[Any]:
@@ -34,9 +39,9 @@ def count(value: object, *path: str) -> int | None:
     return found if type(found) is int else None
 
 
-def total(*counts: int | None) -> int | None:
+def total(*counts: object) -> int | None:
     """The sum of the counts that are known, or `None` if none is."""
-    known = [each for each in counts if each is not None]
+    known = [each for each in counts if type(each) is int]
     return sum(known) if known else None
 
 
@@ -49,7 +54,7 @@ def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
 
 def error_type(reply: object) -> str | None:
     """A server that has already sent status 200 reports its failure in the body."""
-    if not get(reply, "error"):
+    if not fields_of(reply).get("error"):
         return None
     return text(reply, "error", "code") or text(reply, "error", "type") or "server_error"
 

@@ -7,6 +7,7 @@ from bagtag.integrations.frameworks.model_apis import blocks
 from bagtag.integrations.frameworks.model_apis.fields import (
     count,
     error_type,
+    fields_of,
     finish_reason,
     get,
     items,
@@ -80,11 +81,12 @@ def _parts(message: object) -> list[Part]:
 
 
 def read_response(completion: object) -> ModelResponse:
-    choices = items(completion, "choices")
-    reasons = [
-        finish_reason(get(choice, "finish_reason"), calls_tools=bool(get(choice, "message", "tool_calls")))
-        for choice in choices
-    ]
+    fields = fields_of(completion)
+    choices = items(fields.get("choices"))
+    reasons = []
+    for choice in map(fields_of, choices):
+        calls_tools = bool(fields_of(choice.get("message")).get("tool_calls"))
+        reasons.append(finish_reason(choice.get("finish_reason"), calls_tools=calls_tools))
 
     def messages() -> Iterator[Message]:
         for choice, reason in zip(choices, reasons, strict=True):
@@ -92,11 +94,11 @@ def read_response(completion: object) -> ModelResponse:
             yield Message("assistant", _parts(message), reason)
 
     return ModelResponse(
-        model=get(completion, "model"),
-        id=get(completion, "id"),
+        model=fields.get("model"),
+        id=fields.get("id"),
         finish_reasons=reasons,
-        usage=read_usage(get(completion, "usage")),
-        service_tier=get(completion, "service_tier"),
+        usage=read_usage(fields.get("usage")),
+        service_tier=fields.get("service_tier"),
         error=error_type(completion),
         messages=messages,
     )

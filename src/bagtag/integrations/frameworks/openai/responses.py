@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bagtag.integrations.frameworks.model_apis import blocks
-from bagtag.integrations.frameworks.model_apis.fields import count, error_type, get, items, text
+from bagtag.integrations.frameworks.model_apis.fields import count, error_type, fields_of, get, items, text
 from bagtag.integrations.frameworks.openai.usage import read_usage
 from bagtag.tracing.records import Message, Messages, ModelRequest, ModelResponse, ToolResultPart
 
@@ -51,18 +51,18 @@ def read_item(item: object) -> Iterator[Message]:
 
 
 def read_response(response: object) -> ModelResponse:
-    reason = _finish_reason(response)
+    fields, reason = fields_of(response), _finish_reason(response)
 
     def messages() -> Iterator[Message]:
         said = [message for item in items(response, "output") for message in read_item(item)]
         yield Message("assistant", [part for message in said for part in message.parts], reason)
 
     return ModelResponse(
-        model=get(response, "model"),
-        id=get(response, "id"),
+        model=fields.get("model"),
+        id=fields.get("id"),
         finish_reasons=[reason],
-        usage=read_usage(get(response, "usage")),
-        service_tier=get(response, "service_tier"),
+        usage=read_usage(fields.get("usage")),
+        service_tier=fields.get("service_tier"),
         error=error_type(response),
         messages=messages,
     )

@@ -47,17 +47,17 @@ def read_request(model: Any, history: Sequence[Any], settings: Any, parameters: 
 def read_response(response: Any) -> ModelResponse:
     if response is None:
         return ModelResponse()
-    details = response.provider_details
+    details = response.provider_details or {}
     reason = finish_reason(
-        response.finish_reason or get(details, "finish_reason"),
-        calls_tools=any(part.part_kind == "tool-call" for part in response.parts),
+        response.finish_reason or details.get("finish_reason"),
+        calls_tools=bool(response.tool_calls),
     )
     return ModelResponse(
         model=response.model_name,
         id=response.provider_response_id,
         finish_reasons=[reason],
         usage=read_usage(response.usage),
-        service_tier=get(details, "service_tier"),
+        service_tier=details.get("service_tier"),
         messages=lambda: [Message("assistant", _reply_parts(response), reason)],
     )
 
@@ -71,8 +71,9 @@ def read_usage(usage: Any) -> Usage | None:
         output_tokens=usage.output_tokens,
         cache_read_tokens=usage.cache_read_tokens,
         cache_write_tokens=usage.cache_write_tokens,
-        reasoning_tokens=get(usage, "output_reasoning_tokens") or usage.details.get("reasoning_tokens"),
-        cache_write_1h_tokens=get(usage, "cache_write_1h_tokens"),
+        reasoning_tokens=getattr(usage, "output_reasoning_tokens", 0)
+        or usage.details.get("reasoning_tokens"),
+        cache_write_1h_tokens=getattr(usage, "cache_write_1h_tokens", 0),
     )
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 from types import FrameType, TracebackType
 from typing import Any
 
-from pydantic_ai import DeferredToolRequests
+from pydantic_ai import AgentRun, DeferredToolRequests
 
 from bagtag.compat.patching import Patches
 from bagtag.context import carriers
@@ -142,7 +142,10 @@ def _follow(run: Run, agent_run: Any) -> None:
 
 def is_instrumented(run: Run) -> bool:
     """Whether PydanticAI, or Logfire, makes the spans of the agent's own model and tool calls."""
-    return get(run.detail, "ctx", "deps", "instrumentation_settings") is not None
+    return (
+        isinstance(run.detail, AgentRun)
+        and getattr(run.detail.ctx.deps, "instrumentation_settings", None) is not None
+    )
 
 
 def _note_result(run: Run, result: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_ai import DeferredToolRequests
 
 from bagtag.compat.patching import Patches
-from bagtag.context.scope import Scope, Snapshot, Visit, active_state
+from bagtag.context.scope import Scope, Snapshot, active_state, restore, switch
 from bagtag.context.streams import IsolatedContext, bind_to, first_step
 from bagtag.guard import Guard
 from bagtag.integrations.frameworks.pydantic_ai.runs import FRAMEWORK, infer_name, mark_pause
@@ -93,18 +93,20 @@ def _read_stream(wrapped: Any, result: Any, args: Args, kwargs: Kwargs) -> Any:
 
 async def _read_in(scope: Scope, stream: Any, result: Any) -> AsyncIterator[Any]:
     """Visits the run for each chunk. Isolation would copy the variables that PydanticAI sets each time."""
-    visit, step = Visit(scope), first_step(stream)
+    step = first_step(stream)
     try:
         while True:
-            with visit:
-                try:
-                    chunk = await step
-                except StopAsyncIteration:
-                    _after_reading(result, None)
-                    return
-                except Exception as error:
-                    _after_reading(result, error)
-                    raise
+            outside = switch(scope, scope.otel)
+            try:
+                chunk = await step
+            except StopAsyncIteration:
+                _after_reading(result, None)
+                return
+            except Exception as error:
+                _after_reading(result, error)
+                raise
+            finally:
+                restore(outside)
             yield chunk
             step = anext(stream)
     finally:
