@@ -6,6 +6,7 @@ running totals, and lose the usage of a reply that they raise on.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
@@ -125,7 +126,8 @@ class Exchange:
 
     def end(self, error: BaseException | None = None, result: object = None) -> None:
         """The client's method has returned or raised."""
-        _under_way.reset(self._token)
+        with suppress(ValueError):  # The garbage collector may be closing a coroutine, in another context.
+            _under_way.reset(self._token)
         self._returned = True
         if error is not None or not self._body_is_open:
             self._end_call(error)
