@@ -36,7 +36,8 @@ _watching = Guard("reading an Agent Framework reply")
 
 
 def install(patches: Patches) -> None:
-    patches.wrap("agent_framework:BaseChatClient.get_response", _get_response)
+    if patches.require("agent_framework.observability:OBSERVABILITY_SETTINGS.ENABLED"):
+        patches.wrap("agent_framework:BaseChatClient.get_response", _get_response)
     patches.wrap("agent_framework:FunctionTool._invoke_function", _invoke_function)
 
 
@@ -76,7 +77,7 @@ async def _keep_result(call: ModelCall | ToolExecution, awaitable: Any) -> Any:
 
 
 def _note_update(call: ModelCall, update: Any) -> None:
-    if update.contents:
+    if getattr(update, "contents", None):
         call.first_chunk()
 
 

@@ -26,6 +26,10 @@ _reading = Guard("reading an OpenAI Agents run")
 def install(patches: Patches) -> None:
     wrappers.trace(patches, "agents.run:AgentRunner.run", _begin)
     patches.wrap("agents.run:AgentRunner.run_streamed", _run_streamed)
+    for field in ("_context", "_conversation_id", "_current_agent", "_current_step"):
+        patches.require(f"agents.run_state:RunState.{field}")
+    for field in ("_cancel_mode", "_stored_exception"):
+        patches.require(f"agents.result:RunResultStreaming.{field}")
 
 
 def _begin(runner: object, args: Args, kwargs: Kwargs, *, streaming: bool = False) -> Run:

@@ -50,8 +50,9 @@ def pause_in(state: RunState[Any]) -> Pause | None:
 
 def _to_state(to_state: Any, result: object, args: Args, kwargs: Kwargs) -> Any:
     state = to_state(*args, **kwargs)
-    if hasattr(result, _PAUSE):
-        setattr(state, _PAUSE, getattr(result, _PAUSE))
+    with _saving:
+        if hasattr(result, _PAUSE):
+            setattr(state, _PAUSE, getattr(result, _PAUSE))
     return state
 
 
@@ -86,22 +87,26 @@ async def _restore(restoring: Any, pause: object, had_context: bool) -> Any:
 
 def _serialize_carrier(serialize: Any, state: RunState[Any], args: Args, kwargs: Kwargs) -> Any:
     """Saves the carrier's `RequestContext` as `{}`. The SDK cannot write one, and would drop the rest too."""
-    wrapper, carrier = state._context, _carrier_of(state)
-    if not _holds_context(carrier):
-        return serialize(*args, **kwargs)
+    wrapper = None
     with _saving:
-        if is_dataclass(carrier) and not kwargs.get("context_serializer"):
-            emptied: Any = copy(wrapper)
-            emptied.context = copy(carrier)
-            object.__setattr__(emptied.context, FIELD, {})
-            state._context = emptied
+        if _holds_context(carrier := _carrier_of(state)):
+            wrapper = state._context
+            if is_dataclass(carrier) and not kwargs.get("context_serializer"):
+                emptied: Any = copy(wrapper)
+                emptied.context = copy(carrier)
+                object.__setattr__(emptied.context, FIELD, {})
+                state._context = emptied
+    if wrapper is None:
+        return serialize(*args, **kwargs)
     try:
-        fields, description = serialize(*args, **kwargs)
+        saved = serialize(*args, **kwargs)
     finally:
         state._context = wrapper
-    if fields and fields.get(FIELD) is not None:
-        fields[FIELD] = {}
-    return fields, description
+    with _saving:
+        fields = saved[0]
+        if fields and fields.get(FIELD) is not None:
+            fields[FIELD] = {}
+    return saved
 
 
 def _carrier_of(state: RunState[Any]) -> Any:
