@@ -88,6 +88,7 @@ def _follow(options: Namespace) -> int:
                 _print(as_json.request_line(summary))
         else:
             listing.add(found)
+        end_progress()
         sys.stdout.flush()
     return 0
 
