@@ -56,7 +56,9 @@ class _DefaultSampler(sampling.Sampler):
         parent = trace.get_current_span(parent_context).get_span_context()
         if not parent.is_valid:
             return sampling.SamplingResult(sampling.Decision.RECORD_AND_SAMPLE, attributes)
-        if parent.trace_flags.sampled or (parent.is_remote and not trusts_remote_parent(parent_context)):
+        if parent.trace_flags & trace.TraceFlags.SAMPLED or (
+            parent.is_remote and not trusts_remote_parent(parent_context)
+        ):
             return sampling.SamplingResult(
                 sampling.Decision.RECORD_AND_SAMPLE, attributes, parent.trace_state
             )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
+from opentelemetry.trace import TraceFlags
 
 from bagtag.compat.forks import new_lock
 from bagtag.compat.langfuse_sdk import is_client_processor
@@ -163,7 +164,9 @@ class RoutingSpanProcessor(EndingSpanProcessor):
             return
         with _guard:
             self._stamping.on_start(span, parent_context)
-            for hook in self._current_plan().on_start:
+            if self._processors() is not self._plan.processors:
+                self._replan()
+            for hook in self._plan.on_start:
                 hook(span, parent_context)
             for extra in self._extras:
                 extra.on_start(span, parent_context)
@@ -173,7 +176,9 @@ class RoutingSpanProcessor(EndingSpanProcessor):
             return
         with _guard:
             self._stamping.on_ending(span)
-            for hook in self._current_plan().on_ending:
+            if self._processors() is not self._plan.processors:
+                self._replan()
+            for hook in self._plan.on_ending:
                 hook(span)
             for extra in self._extras:
                 notify_ending(extra, span)
@@ -184,8 +189,8 @@ class RoutingSpanProcessor(EndingSpanProcessor):
             return
         with _guard:
             self._stamping.on_end(span)
-            if span.context.trace_flags.sampled:
-                plan = self._current_plan()
+            if span.context.trace_flags & TraceFlags.SAMPLED:
+                plan = self._plan if HAS_ENDING_HOOK else self._current_plan()
                 plan.send(span)
                 for external in plan.external_queues:
                     external.note_full_queue()
@@ -257,7 +262,7 @@ class SinkProcessor(EndingSpanProcessor):
         with _guard:
             if self._must_stamp:
                 self._stamping.on_end(span)
-            if span.context.trace_flags.sampled:
+            if span.context.trace_flags & TraceFlags.SAMPLED:
                 self._plan.send(span)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
