@@ -2,7 +2,7 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 from celery import chain
@@ -127,6 +127,7 @@ def test_a_worker_that_is_stopped_as_a_group_has_sent_its_finished_tasks_spans(b
         try:
             eventually(lambda: len(collector.spans) == 3)
         finally:
-            worker.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(worker.pid, signal.SIGKILL)  # The worker may have started another child.
             worker.wait()
         assert {span["attributes"]["user.id"] for span in collector.spans} == {"u-1"}
