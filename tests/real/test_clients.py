@@ -18,7 +18,9 @@ def what_was_sent(exchange):
     reasons = [choice["finish_reason"] for event in events for choice in event["choices"]]
     return {
         "gen_ai.response.model": model,
-        "gen_ai.response.finish_reasons": tuple(filter(None, reasons)),
+        "gen_ai.response.finish_reasons": tuple(
+            reason.replace("tool_calls", "tool_call") for reason in reasons if reason
+        ),
         "gen_ai.usage.input_tokens": usage["prompt_tokens"],
         "gen_ai.usage.output_tokens": usage["completion_tokens"],
         "gen_ai.usage.cache_read.input_tokens": usage["prompt_tokens_details"]["cached_tokens"] or None,

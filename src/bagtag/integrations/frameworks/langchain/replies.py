@@ -126,7 +126,9 @@ class Reply:
 
     def _read_result(self, result: Any) -> ModelResponse:
         streamed, counts = self._read_chunks() if self._announced else (self.dropped, [])
-        response, said, reasons = ModelResponse(), [], []
+        response = ModelResponse()
+        said: list[Any] = []
+        reasons: list[str | None] = []
         for generation in _generations(result):
             message = generation.__dict__.get("message")
             own = {} if message is None else message.response_metadata
