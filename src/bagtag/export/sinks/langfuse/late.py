@@ -104,7 +104,7 @@ def _is_of(span: ReadableSpan, request: State) -> bool:
 
 def _send(request: State, held: _Held) -> None:
     stamp = stamp_of(request)
-    learnt = {name: stamp[name] for name in (names.TENANT, names.USER_ID) if name in stamp}
+    learnt: dict[str, object] = {name: stamp[name] for name in (names.TENANT, names.USER_ID) if name in stamp}
     pipeline = runtime.current.pipeline
     while held.spans:
         with _guard:
