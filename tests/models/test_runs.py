@@ -9,6 +9,7 @@ from langchain.agents import create_agent
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.documents import Document
 from langchain_core.language_models import FakeListLLM
+from langchain_core.messages import AIMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.retrievers import BaseRetriever
@@ -136,6 +137,22 @@ def test_a_chain_has_its_question_and_reply_without_the_history(way, bagtag_span
         [("user", "Where is 7?")],
         [("assistant", "It has left")],
     )
+
+
+@pytest.mark.parametrize(
+    ("result", "reply"),
+    [
+        ({"messages": [("user", "Hi"), ("ai", "Hello")], "card": "private"}, "Hello"),
+        ({"answer": AIMessage("Hello", response_metadata={"headers": "private"})}, "Hello"),
+        ({"raw": AIMessage("private"), "parsed": {"number": 7}, "parsing_error": None}, '{"number":7}'),
+        ([{"name": "Ann", "role": "admin"}], '[{"name":"Ann","role":"admin"}]'),
+    ],
+    ids=["state", "message", "structured", "records"],
+)
+def test_a_chains_output_is_the_reply_within_its_result(result, reply, bagtag_spans):
+    bagtag.setup(capture_content=True)
+    RunnableLambda(lambda _: result).invoke("Hi")
+    assert said(bagtag_spans[0], "output") == [("assistant", reply)]
 
 
 def test_a_graphs_state_is_never_recorded(bagtag_spans):

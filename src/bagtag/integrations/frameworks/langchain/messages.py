@@ -8,10 +8,11 @@ from typing import Any
 from langchain_core.messages import BaseMessage, ToolMessage, convert_to_messages
 
 from bagtag.integrations.frameworks.model_apis import blocks
-from bagtag.integrations.frameworks.model_apis.fields import get, items, text
+from bagtag.integrations.frameworks.model_apis.fields import items, text
 from bagtag.tracing.records import Message, Messages, Part, Reasoning, ToolCallPart, ToolResultPart
 
 _ROLES = {"human": "user", "ai": "assistant", "developer": "system", "function": "tool"}
+_SPEAKERS = frozenset({*_ROLES, *_ROLES.values()})
 
 
 def read_message(given: object) -> Iterator[Message]:
@@ -105,8 +106,10 @@ def last_reply(history: object) -> Messages:
 
 
 def holds_messages(value: object) -> bool:
-    if isinstance(value, list) and value:
-        return isinstance(value[-1], BaseMessage) or bool(
-            isinstance(value[-1], dict) and get(value[-1], "role")
-        )
-    return isinstance(value, BaseMessage)
+    """Whether `value` is a message, or a list that ends with one in any of LangChain's forms."""
+    if not isinstance(value, list) or not value:
+        return isinstance(value, BaseMessage)
+    last = value[-1]
+    if isinstance(last, tuple) and len(last) == 2:
+        last = {"role": last[0]}
+    return isinstance(last, BaseMessage) or (isinstance(last, dict) and text(last, "role") in _SPEAKERS)

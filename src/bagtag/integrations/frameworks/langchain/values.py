@@ -25,8 +25,10 @@ def output_of(result: object, given: object) -> Messages | Content:
     if isinstance(result, dict):
         if "output" in result:  # The classic agents add their steps and messages beside it.
             result = result["output"]
-        elif messages.holds_messages(result.get("messages")):
-            result = result["messages"]
+        elif isinstance(result.get("messages"), list):  # The rest may be a graph's state.
+            return messages.last_reply(result["messages"])
+        elif result.keys() == {"raw", "parsed", "parsing_error"}:
+            result = result["parsed"] or result["raw"]
         elif isinstance(given, dict):
             # Classic chains, and `assign`, return their input too.
             result = {
@@ -43,7 +45,7 @@ def _without_history(value: object) -> object:
     if not isinstance(value, dict):
         return value
     rest = {
-        key: item
+        key: str(item.text) if isinstance(item, BaseMessage) else item
         for key, item in value.items()
         if not (isinstance(item, list) and (not item or messages.holds_messages(item)))
     }
