@@ -4,7 +4,7 @@ from bagtag.compat.patching import Patches
 
 
 def install(patches: Patches) -> None:
-    # `bagtag.Agent` imports `checkpoints` through this package, and needs none of the hooks.
+    # These import LangGraph, which calls this function, so the function must exist by then.
     from bagtag.integrations.frameworks.langgraph import checkpoints, graphs, nodes
 
     graphs.install(patches)
