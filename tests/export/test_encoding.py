@@ -22,7 +22,8 @@ from tests.support.otlp import decode
 # Few enough that they repeat, and equal to each other across types.
 LOOKALIKES = st.sampled_from([0, 1, True, False, 0.0, -0.0, 1.0, "", "1", "x", b"1"])
 TEXT = st.text(max_size=8) | st.text("ax", min_size=120, max_size=300)
-SCALARS = LOOKALIKES | TEXT | st.integers(-(2**63), 2**63 - 1) | st.floats() | st.binary(max_size=4)
+BYTES = st.text(max_size=4).map(str.encode)  # Older SDKs fail on a list of bytes that are not UTF-8.
+SCALARS = LOOKALIKES | TEXT | st.integers(-(2**63), 2**63 - 1) | st.floats() | BYTES
 VALUES = (
     SCALARS
     | st.builds(lambda value, count: [value] * count, SCALARS, st.integers(0, 2))
