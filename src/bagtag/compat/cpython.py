@@ -71,16 +71,6 @@ def calling_frame(depth: int) -> FrameType | None:
     return sys._getframe(depth + 1)
 
 
-def is_called_by_wait_for() -> bool:
-    """Whether the task that is being created is one that `asyncio.wait_for` makes, before Python 3.12."""
-    if sys.version_info >= (3, 12):
-        return False
-    frame = calling_frame(2)
-    while frame is not None and frame.f_code.co_name in ("create_task", "_ensure_future", "ensure_future"):
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "wait_for"
-
-
 def is_generator(frame: FrameType) -> bool:
     """Whether `frame` yields values to a reader, as opposed to being a coroutine written with `yield`."""
     code = frame.f_code

@@ -11,6 +11,7 @@ from typing import Any, cast
 from opentelemetry import baggage, trace
 from opentelemetry import context as otel
 from opentelemetry.context import Context
+from opentelemetry.context.contextvars_context import ContextVarsRuntimeContext
 
 from bagtag.compat.checks import check
 
@@ -57,9 +58,9 @@ def with_values(context: Context, values: Mapping[str, object]) -> Context:
     return Context({**context, **values})
 
 
-def put(context: Context, key: str, value: object) -> None:
-    """Set a value in a context that bagtag made, for everyone who already holds that context."""
-    dict.__setitem__(context, key, value)
+# A `Context` refuses changes, but these are for one that bagtag made, and reach everyone who holds it.
+put: Callable[[Context, str, object], None] = dict.__setitem__
+put_all: Callable[[Context, Mapping[str, object]], None] = dict.update
 
 
 def remove(context: Context, key: str) -> None:
@@ -111,3 +112,22 @@ def fixed(context: Context) -> Context:
     if type(context) is SwitchingContext:
         return context.choose()
     return context
+
+
+def _get_current_fixed(runtime: Any) -> Context:
+    context: Context = runtime._current_context.get()
+    return context.choose() if type(context) is SwitchingContext else context
+
+
+def never_switching(get_current: Callable[[Any], Context]) -> Callable[[Any], Context]:
+    """A replacement for the runtime context's `get_current`, whose result reads the same later."""
+    if _CAN_READ_THE_VARIABLE:
+        return _get_current_fixed
+    return lambda runtime: fixed(get_current(runtime))
+
+
+_CAN_READ_THE_VARIABLE = check(
+    "ContextVarsRuntimeContext._current_context",
+    lambda: _get_current_fixed(ContextVarsRuntimeContext()) == {},
+    fallback="Each read of the current OpenTelemetry context takes two more calls.",
+)

@@ -19,14 +19,13 @@ _SLACK = 1024
 class QueueLog:
     """Which request put each item in one queue, and which have tried to take one. It needs no lock."""
 
-    __slots__ = ("_earlier_takers", "_limit", "last_taker", "put_by")
+    last_taker: State | None = None
+    _earlier_takers: WeakSet[State] | None = None
+    _limit = _SLACK
 
     def __init__(self) -> None:
         self.put_by: dict[int, list[State]] = {}
         """By the item's id. The same object may be in the queue several times."""
-        self.last_taker: State | None = None
-        self._earlier_takers: WeakSet[State] | None = None
-        self._limit = _SLACK
 
     def note_put(self, item: object, request: State, queue: Any) -> None:
         requests = self.put_by.setdefault(id(item), [])

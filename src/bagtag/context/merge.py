@@ -103,7 +103,10 @@ class _Draft:
                 continue
             if fields[name] is None or origins.get(name) in PROVISIONAL:
                 fields[name] = value
-                self._set_origin(name, Origin.INFERRED if name in _ABOUT_THE_RUN else None)
+                if name in _ABOUT_THE_RUN:
+                    origins[name] = Origin.INFERRED
+                else:
+                    origins.pop(name, None)
         if fields["thread_id"] is None:
             fields["thread_id"] = new_thread_id()
             origins["thread_id"] = Origin.GENERATED

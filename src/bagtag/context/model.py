@@ -339,7 +339,10 @@ def proven_session(context: RequestContext) -> str | None:
 
 
 def owner_of(context: RequestContext) -> Owner:
-    return tenant_of(context), proven_user(context)
+    """The tenant and the proven user."""
+    tenant = context.metadata.get("tenant")
+    is_label = origins_of(context).get("user_id") is Origin.LABEL
+    return None if tenant is None else str(tenant), None if is_label else context.user_id
 
 
 def _private(context: RequestContext) -> dict[str, Any]:

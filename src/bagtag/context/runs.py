@@ -12,7 +12,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context, create_key
 from opentelemetry.trace import Span
 
-from bagtag.compat.otel_context import OTEL, SPAN_KEY, put
+from bagtag.compat.otel_context import OTEL, SPAN_KEY, put, put_all
 from bagtag.context import carriers
 from bagtag.context.labels import Labels as Labels
 from bagtag.context.labels import labelled
@@ -136,12 +136,9 @@ class RunScope:
         )
         """Whether the request id came from another process."""
         self._attach(carrier)
-        self.scope = Scope(state, state.into(base))
-
-    @property
-    def otel(self) -> Context:
+        self.otel = state.into(base)
         """The OpenTelemetry context that the run's span starts from."""
-        return self.scope.otel
+        self.scope = Scope(state, self.otel)
 
     def enter(self) -> None:
         self.scope.__enter__()
@@ -152,15 +149,13 @@ class RunScope:
 
     def set_span(self, span: Span, values: Mapping[str, object] | None = None) -> None:
         """Make the run's span current within the run, with any other OpenTelemetry `values`."""
-        put(self.otel, SPAN_KEY, span)
-        for key, value in (values or {}).items():
-            put(self.otel, key, value)
-        self.trace_id = span.get_span_context().trace_id
-        if self.trace_id:
-            for state in (self.state, self._outer):
-                if state is not None:
-                    state.latest.trace_id = self.trace_id
-                    state.latest.started = perf_counter()
+        put_all(self.otel, {SPAN_KEY: span, **(values or {})})
+        self.trace_id = trace_id = span.get_span_context().trace_id
+        if trace_id:
+            latest = self.state.latest
+            latest.trace_id, latest.started = trace_id, perf_counter()
+            if self._outer is not None and (around := self._outer.latest) is not latest:
+                around.trace_id, around.started = trace_id, latest.started
 
     def adopt_thread(self, thread_id: str | None) -> None:
         """Take the thread id that the framework made up, in place of one that this run made up."""
@@ -193,7 +188,7 @@ class RunScope:
         if outer is not None and outer.run is None and active_state() is outer:
             _last_run_here.set(_EndedRun(outer.latest, self.trace_id, perf_counter()))
         # The state refers to this object, and tasks that outlive the run keep the state.
-        del self.scope, self.state
+        del self.scope, self.state, self.otel
         self._outer = self.outer = self.owner = None
 
     def _compare_with(self, paused: RequestContext, context: RequestContext) -> None:

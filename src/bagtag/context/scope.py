@@ -121,8 +121,10 @@ class Scope:
             self.end()  # It is only ever visited.
             return
         # A generator can be closed by anyone at any time, so what was around it then may be long over.
-        left_in_order = kind is not GeneratorExit and self._is_current_or_around()
-        if left_in_order and self._tokens is not None and restore(self._tokens):
+        current = SCOPE.get()
+        while current is not None and current is not self:
+            current = current.outer
+        if current is self and kind is not GeneratorExit and self._tokens and restore(self._tokens):
             self.close()
         else:
             self.revoke()
@@ -170,12 +172,6 @@ class Scope:
     def is_at_work_for(self, frame: FrameType) -> bool:
         """For a generator's block: whether it may have started the code whose outermost frame is `frame`."""
         return False
-
-    def _is_current_or_around(self) -> bool:
-        scope = SCOPE.get()
-        while scope is not None and scope is not self:
-            scope = scope.outer
-        return scope is self
 
 
 class Visit:
@@ -255,6 +251,10 @@ def as_it_applies() -> tuple[Scope | None, Context]:
 
 def active_state() -> State | None:
     """The request that applies here."""
+    scope = SCOPE.get()
+    # Every hook asks this, so the usual case is answered without another call.
+    if scope is not None and scope.life is not _REVOKED and not generator_scopes:
+        return scope.state
     scope = active()
     return None if scope is None else scope.state
 
@@ -303,8 +303,8 @@ def author_of(context: Context) -> Scope | None:
 
 def saved_in(context: Context) -> Scope | None:
     """The scope of the request that `context` was saved in, if that should replace the current one."""
-    author = author_of(context)
-    if author is None or author.state is None or author.revoked or author is author_of(OTEL.get()):
+    author: Scope | None = context.get(_AUTHOR_KEY)  # type: ignore[assignment]
+    if author is None or author is OTEL.get().get(_AUTHOR_KEY) or author.state is None or author.revoked:
         return None
     state = active_state()
     if state is not None and state.refines(author.state):

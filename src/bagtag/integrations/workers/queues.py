@@ -2,7 +2,7 @@
 
 from abc import ABCMeta
 from collections.abc import Callable
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, Literal
 
 from bagtag.compat.patching import Patches
@@ -23,10 +23,15 @@ def install(patches: Patches) -> None:
     patches.replace("queue:SimpleQueue", _subclass_that_notes)
 
 
-def new_log(jobs: object) -> QueueLog | Literal[False]:
-    """A LIFO queue gets none: it is how pools keep their connections."""
-    is_stack = "LifoQueue" in [base.__name__ for base in type(jobs).__mro__]
-    return vars(jobs).setdefault(LOG, not is_stack and QueueLog())  # type: ignore[no-any-return]
+@lru_cache(maxsize=256)
+def _may_hold_jobs(kind: Any) -> bool:
+    """A LIFO queue is how a pool keeps its connections."""
+    return not any(base.__name__ == "LifoQueue" for base in kind.__mro__)
+
+
+def new_log(jobs: Any) -> QueueLog | Literal[False]:
+    """False for a queue that needs none."""
+    return vars(jobs).setdefault(LOG, _may_hold_jobs(jobs.__class__) and QueueLog())  # type: ignore[no-any-return]
 
 
 def note_try(jobs: object, request: State) -> None:
@@ -42,13 +47,9 @@ def noting_puts(original: Method) -> Method:
     def put(self: Any, item: object, *args: Any, **kwargs: Any) -> Any:
         scope = active()
         log = None
-        if scope is not None and scope.request is not None:
-            log = getattr(self, LOG, None)
-            if log is None:
-                log = new_log(self)
-            if log:
-                # Another thread may take the item before `original` has returned.
-                log.note_put(item, scope.request, self)
+        if scope is not None and scope.request and (log := getattr(self, LOG, None) or new_log(self)):
+            # Another thread may take the item before `original` has returned.
+            log.note_put(item, scope.request, self)
         try:
             # Passing empty `*args` and `**kwargs` on would cost as much as everything else here.
             return original(self, item, *args, **kwargs) if args or kwargs else original(self, item)
@@ -63,9 +64,9 @@ def noting_puts(original: Method) -> Method:
 def noting_gets(original: Method) -> Method:
     @wraps(original)
     def get(self: Any, *args: Any, **kwargs: Any) -> Any:
+        log = getattr(self, LOG, None)
         scope = active()
         request = None if scope is None else scope.request
-        log = getattr(self, LOG, None)
         if request is not None and (not log or log.last_taker is not request):
             note_try(self, request)
         item = original(self, *args, **kwargs) if args or kwargs else original(self)

@@ -6,7 +6,7 @@ from functools import wraps
 
 from opentelemetry.context import Context
 
-from bagtag.compat.otel_context import SwitchingContext
+from bagtag.compat.otel_context import never_switching
 from bagtag.compat.patching import Patches
 from bagtag.context.scope import SCOPE, Scope, restore, saved_in, switch
 
@@ -16,12 +16,18 @@ Attach = Callable[[object, Context], Token[Context]]
 Detach = Callable[[object, Token[Context]], None]
 
 
+_attached_tokens: set[int] = set()
+"""The ids of the tokens that have a scope, so that any other `detach()` need not look for one."""
+
+
 class _Attached(Scope):
     """Lasts from an `attach()` until the `detach()` of its token."""
 
     def __init__(self, author: Scope, context: Context, token: Token[Context]) -> None:
         super().__init__(author.state, Context(), borrowed=True)
         self.token = token
+        self._tokens_in_use = _attached_tokens  # At exit, the module's name may be gone before this is.
+        _attached_tokens.add(id(token))
         self._author = author
         self.outer = SCOPE.get()
         self._switched = switch(self, context)
@@ -30,6 +36,9 @@ class _Attached(Scope):
     def ended(self) -> bool:
         """Instrumentors attach a context for a thread's whole life, so this ends as a task's scope does."""
         return super().ended or self._author.ended
+
+    def __del__(self) -> None:
+        self._tokens_in_use.discard(id(self.token))
 
     def detach(self) -> None:
         if SCOPE.get() is self and restore(self._switched):
@@ -42,18 +51,8 @@ def install(patches: Patches) -> None:
     # Reading the current context would not do: a late `detach()` brings back one that nobody asked for.
     patches.replace(f"{_RUNTIME}.attach", _entering_the_request)
     patches.replace(f"{_RUNTIME}.detach", _leaving_the_request)
-    patches.replace(f"{_RUNTIME}.get_current", _fit_to_be_saved)
-
-
-def _fit_to_be_saved(original: Callable[[object], Context]) -> Callable[[object], Context]:
-    """The context of a generator's block would read as its reader's by the time that it was used."""
-
-    @wraps(original)
-    def get_current(self: object) -> Context:
-        context = original(self)
-        return context.choose() if type(context) is SwitchingContext else context
-
-    return get_current
+    # The context of a generator's block would read as its reader's by the time that it was used.
+    patches.replace(f"{_RUNTIME}.get_current", never_switching)
 
 
 def _entering_the_request(original: Attach) -> Attach:
@@ -71,7 +70,7 @@ def _entering_the_request(original: Attach) -> Attach:
 def _leaving_the_request(original: Detach) -> Detach:
     @wraps(original)
     def detach(self: object, token: Token[Context]) -> None:
-        scope = SCOPE.get()
+        scope = SCOPE.get() if id(token) in _attached_tokens else None
         while scope is not None:
             if type(scope) is _Attached and scope.token is token:
                 scope.detach()
