@@ -255,6 +255,7 @@ def test_another_agent_object_resumes_from_the_checkpointer():
 async def test_pauses_that_are_never_resumed_take_no_more_memory(monkeypatch, bagtag_spans):
     monkeypatch.setattr(pauses, "MAX_PAUSES", 20)
     monkeypatch.setattr(agent_module, "MAX_THREADS", 20)
+    monkeypatch.setattr("bagtag.scores.targets.MAX_REQUESTS", 20)
     agent = Agent(approvals.in_a_node(None)[0])
     oldest = await agent.run("Refund.")
 
