@@ -22,8 +22,7 @@ class Guard:
     """A reusable `with` block around bagtag's own code, and never around the application's.
 
     The first fault costs one log line; its traceback is logged at debug level. Cancellation and
-    `GeneratorExit` pass through. Code that runs for every span catches `Exception` itself, which is
-    free, and calls `report`.
+    `GeneratorExit` pass through.
     """
 
     __slots__ = ("_doing",)
@@ -39,14 +38,9 @@ class Guard:
     ) -> bool:
         if kind is None or strict or not isinstance(error, Exception):
             return False
-        self.report(error)
-        return True
-
-    def report(self, error: Exception) -> None:
-        if strict:
-            raise error
         # The error's text may quote the application's data, so only its type goes in the warning.
         warn_once(
             f"bagtag failed while {self._doing} (%s); the application is not affected", type(error).__name__
         )
         logger.debug("The fault in full:", exc_info=error)
+        return True
