@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from bagtag.integrations.frameworks.model_apis.blocks import named_media
 from bagtag.tracing.records import Media, Message, Part, Reasoning, Text, ToolCallPart, ToolResultPart
 
 
@@ -34,8 +35,8 @@ def plain(result: object) -> object:
         return [plain(item) for item in result]
     if not type(result).__module__.startswith("agent_framework."):
         return result
-    if getattr(result, "media_type", None):
-        return _media(result)
+    if mime_type := getattr(result, "media_type", None):
+        return named_media(mime_type)
     response = getattr(result, "agent_response", result)
     return getattr(response, "text", None) or type(result).__name__
 
@@ -51,12 +52,7 @@ def _part(content: Any) -> Part | None:
         case "function_result":
             return ToolResultPart(content.call_id, plain(content.result))
         case "data" | "uri":
-            return _media(content)
+            return named_media(content.media_type)
         case "usage" | "function_approval_request":  # An approval repeats the call beside it.
             return None
     return Media(content.type)
-
-
-def _media(content: Any) -> Media:
-    kind = (content.media_type or "").partition("/")[0]
-    return Media(kind if kind in ("image", "audio", "video") else "file", content.media_type)

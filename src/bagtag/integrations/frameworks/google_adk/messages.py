@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from bagtag.tracing.records import Media, Message, Part, Reasoning, Text, ToolCallPart, ToolResultPart
+from bagtag.integrations.frameworks.model_apis.blocks import named_media
+from bagtag.tracing.records import Message, Part, Reasoning, Text, ToolCallPart, ToolResultPart
 
 
 def read_content(content: Any) -> Iterator[Message]:
@@ -26,8 +27,7 @@ def _part(part: Any) -> Part | None:
     if result := part.function_response:
         return ToolResultPart(result.id, result.response)
     if media := part.inline_data or part.file_data:
-        kind = (media.mime_type or "").partition("/")[0]
-        return Media(kind if kind in ("image", "audio", "video") else "file", media.mime_type)
+        return named_media(media.mime_type)
     if part.executable_code:
         return ToolCallPart(None, "code_execution", {"code": part.executable_code.code})
     if part.code_execution_result:
