@@ -32,6 +32,7 @@ def install(patches: Patches) -> None:
     patches.wrap(f"{_TRACER}.end_model_invoke_span", _end_model_span)
     patches.wrap(f"{_TRACER}.start_tool_call_span", _start_tool_span)
     patches.wrap(f"{_TRACER}.end_tool_call_span", _end_tool_span)
+    patches.wrap(f"{_TRACER}.end_span_with_error", _end_failed_span)
 
 
 def _start_model_span(start: Any, tracer: object, args: Args, kwargs: Kwargs) -> Any:
@@ -92,6 +93,7 @@ def _end_model_span(end: Any, tracer: object, args: Args, kwargs: Kwargs) -> Any
                 time_to_first_chunk=waited / 1000 if waited else None,
                 messages=messages,
             )
+            _end_if_unsampled(span)
     return end(*args, **kwargs)
 
 
@@ -116,10 +118,24 @@ def _start_tool_span(start: Any, tracer: object, args: Args, kwargs: Kwargs) -> 
 
 def _end_tool_span(end: Any, tracer: object, args: Args, kwargs: Kwargs) -> Any:
     with _adopting:
-        execution = adopted_by(argument(args, kwargs, 0, "span"))
+        span, error = argument(args, kwargs, 0, "span"), argument(args, kwargs, 2, "error")
+        execution = adopted_by(span)
         result = argument(args, kwargs, 1, "tool_result")
         if execution is not None and result is not None:
             execution.detail = ToolResult(partial(tool_output, result))
-            if result.get("status") == "error" and argument(args, kwargs, 2, "error") is None:
+            if result.get("status") == "error" and error is None:
                 execution.detail.error = "tool_error"
+        _end_if_unsampled(span, error)
     return end(*args, **kwargs)
+
+
+def _end_failed_span(end: Any, tracer: object, args: Args, kwargs: Kwargs) -> Any:
+    with _adopting:
+        _end_if_unsampled(argument(args, kwargs, 0, "span"), argument(args, kwargs, 2, "exception"))
+    return end(*args, **kwargs)
+
+
+def _end_if_unsampled(span: Any, error: BaseException | None = None) -> None:
+    """Strands never ends a span that records nothing, and its call must still be measured."""
+    if (operation := adopted_by(span)) is not None and not span.is_recording():
+        operation.end(error)
