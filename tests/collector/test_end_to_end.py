@@ -60,10 +60,11 @@ def recorded(request, tmp_path_factory):
 
 
 def as_langfuse_keeps(story):
-    """It keeps no links, and times to the millisecond."""
+    """It keeps no links or events, and times to the millisecond."""
     spans = json.loads(story_json(story))["spans"]
     return {
-        span["span_id"]: span | {"start": span["start"][:23], "end": span["end"][:23], "links": []}
+        span["span_id"]: span
+        | {"start": span["start"][:23], "end": span["end"][:23], "links": [], "events": []}
         for span in spans
     }
 
