@@ -131,7 +131,7 @@ class Run(Operation):
         """For decisions that are known only once the run has begun."""
         if approvals and self.sampled and self.open:
             before: Any = otel_spans.attributes_of(self.span)
-            columns = {
+            columns: dict[str, list[str]] = {
                 names.APPROVAL_DECISIONS: [each.decision for each in approvals],
                 names.APPROVAL_TOOLS: [conventions.text(each.tool) or "" for each in approvals],
                 names.APPROVAL_CALL_IDS: [conventions.text(each.call_id) or "" for each in approvals],
