@@ -4,6 +4,8 @@ from typing import Final
 
 SCOPE: Final = "bagtag"
 """The instrumentation scope of the spans that bagtag makes."""
+IDENTIFY_SPAN: Final = "identify"
+"""The name of the span that says whose its parent is, if that began before `identify()` was called."""
 
 # On every span of a request.
 REQUEST_ID: Final = "bagtag.request_id"

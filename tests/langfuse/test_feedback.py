@@ -114,6 +114,28 @@ def test_a_score_follows_a_tenant_that_was_identified_after_the_run(shared, setu
     assert {(row["projectId"], row["userId"]) for row in shared.observations} == {("acme", "u-1")}
 
 
+def test_a_run_that_ended_before_identify_is_read_back_and_rated_as_the_users(source, setup, ask, later):
+    from flask import Flask
+
+    setup()
+    app = Flask("desk")
+
+    @app.get("/")
+    def chat():
+        ask.agent.invoke({"messages": [("user", "Hi")]})
+        bagtag.identify(user_id="u-1")
+        ask.agent.invoke({"messages": [("user", "Hi")]})
+        return "ok"
+
+    app.test_client().get("/", headers={"X-Request-ID": "req-1"}).close()
+    later()
+    bagtag.feedback("req-1", "helpful", True)
+    assert bagtag.flush(30)
+    assert rated("req-1", source) == [("helpful", True, None)]
+    assert query.lookup("req-1", source=source).shared_ids == {}
+    assert [each.user_id for each in query.search(source=source)] == ["u-1"]
+
+
 def test_a_shared_id_needs_one_of_its_users(source, setup, ask, later, caplog):
     setup()
     for user in ("ann", "bob"):

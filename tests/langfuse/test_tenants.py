@@ -170,6 +170,27 @@ def test_spans_that_end_before_identify_follow_their_tenant(server, setup, ask, 
     assert ("test", None) in placed(server)
 
 
+@pytest.mark.parametrize("first_tenant", [None, "acme"])
+def test_a_second_user_and_their_tenant_get_no_earlier_run(shared, setup, ask, first_tenant):
+    from flask import Flask
+
+    setup(langfuse_project=shared.keys)
+    app = Flask("desk")
+
+    @app.get("/")
+    def chat():
+        ask.agent.invoke(QUESTION)
+        bagtag.identify(user_id="u-1", metadata={"tenant": first_tenant} if first_tenant else {})
+        bagtag.identify(user_id="u-2", metadata={"tenant": "globex"})
+        ask.agent.invoke(QUESTION)
+        return "ok"
+
+    app.test_client().get("/").close()
+    assert bagtag.flush(30)
+    traces = {(row["traceId"], row["projectId"], row["userId"]) for row in shared.observations}
+    assert sorted(each[1:] for each in traces) == sorted([(first_tenant or "test", "u-1"), ("globex", "u-2")])
+
+
 def test_several_keys_and_no_rule_send_no_tenants_span_and_say_why(server, setup, ask, add, caplog):
     add("acme"), add("globex")
     setup()

@@ -98,10 +98,41 @@ def shop():
     return r
 
 
-@pytest.fixture(scope="module", params=["local", "local, span by span", "local, not caught up", "clickhouse"])
+def signing_in_late():
+    """Requests with no server span, whose first runs end before `identify()`."""
+    r = Week()
+    cy = partial(ids, user="cy", session="s-cy", tenant="initech")
+    run = r.span("invoke_agent screen", 10, 11, request=ids("late-1"))
+    r.call("gpt-5", 10, 11, run, (100, 10))
+    r.span(names.IDENTIFY_SPAN, 10, 10, run, request=cy("late-1"))
+    call = r.call("gpt-5", 11, 12, None, (20, 2), request=ids("late-1"))
+    r.span(names.IDENTIFY_SPAN, 11, 11, call, request=cy("late-1"))
+    r.call("gpt-5", 13, 14, r.span("invoke_agent support", 13, 14, request=cy("late-1")), (3, 1))
+    stranger = r.span("invoke_agent screen", 10.5, 13.5, request=ids("late-1"), error=KeyError())
+    r.call("gpt-5", 11, 12, stranger, (5000, 500))
+
+    for request_id, second_run in ("late-2", "screen"), ("late-3", "support"):
+        run = r.span("invoke_agent screen", 20, 21, request=ids(request_id), error=TimeoutError())
+        r.span(names.IDENTIFY_SPAN, 20, 20, run, request=cy(request_id))
+        r.span(f"invoke_agent {second_run}", 22, 23, request=cy(request_id))
+    return r
+
+
+BACK_ENDS = ["local", "local, span by span", "local, not caught up", "clickhouse"]
+
+
+@pytest.fixture(scope="module", params=BACK_ENDS)
 def ask(request, tmp_path_factory):
-    """`query`'s functions, on a back end that holds the shop's spans, some of them twice."""
-    spans = shop().spans
+    yield from holding(shop().spans, request, tmp_path_factory)
+
+
+@pytest.fixture(params=BACK_ENDS)
+def ask_about_late(request, tmp_path_factory):
+    yield from holding(signing_in_late().spans, request, tmp_path_factory)
+
+
+def holding(spans, request, tmp_path_factory):
+    """`query`'s functions, on a back end that holds the spans, some of them twice."""
     with ExitStack() as stack:
         if request.param == "clickhouse":
             server = stack.enter_context(servers.clickhouse())
@@ -289,3 +320,17 @@ def test_usage_by_agent_model_and_tool(ask):
         ("refund", 1, 0, 1, 0, 0, 0.25, 0.25),
     ]
     assert [(row.key, row.cost) for row in ask.usage("tool", user_id="boss")] == [("refund", None)]
+
+
+def test_what_ran_before_identify_is_the_users_and_a_strangers_run_is_not(ask_about_late):
+    ask = ask_about_late
+    assert {(each.request_id, each.user_id, each.outcome, each.input_tokens) for each in ask.search()} == {
+        ("late-1", "cy", "completed", 123),
+        ("late-1", None, "failed", 5000),
+        ("late-2", "cy", "completed", 0),
+        ("late-3", "cy", "failed", 0),
+    }
+    assert ask.lookup("late-2").shared_ids == {}
+    for by, key in ("user", "cy"), ("session", "s-cy"), ("tenant", "initech"):
+        assert table(ask.usage(by)) == [(None, 1, 1, 1, 5000, 500, 3, 3), (key, 3, 1, 3, 123, 13, 2, 3)]
+    assert table(ask.usage("model", user_id="cy")) == [("gpt-5", 1, 0, 3, 123, 13, 1, 1)]

@@ -45,4 +45,15 @@ def crash(request):
     raise LookupError("no such order")
 
 
-urlpatterns = [path("", lambda request: JsonResponse(seen())), path("stream", stream), path("crash", crash)]
+def work(request):
+    """Does whatever the test has put in the WSGI environ."""
+    request.META["test.work"]()
+    return JsonResponse({})
+
+
+urlpatterns = [
+    path("", lambda request: JsonResponse(seen())),
+    path("stream", stream),
+    path("crash", crash),
+    path("work", work),
+]

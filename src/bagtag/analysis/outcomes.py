@@ -22,7 +22,7 @@ def outcome_of(nodes: list[Node]) -> tuple[str, str | None]:
 
     `nodes` is from `walk`.
     """
-    standing = _without_retried(sorted(_endings(nodes), key=lambda ending: ending.span.start))
+    standing = _without_retried(sorted(_endings(nodes), key=lambda ending: ending.span.start), nodes)
     if any(_is_verdict(span) and outcome == "cancelled" for outcome, span in standing):
         # When a client leaves, a server instrumentor takes the broken connection for an error.
         standing = [each for each in standing if each.span.text(names.RUN_OUTCOME) or _is_verdict(each.span)]
@@ -77,28 +77,35 @@ def _endings(nodes: list[Node]) -> list[Ending]:
     return endings
 
 
-def _without_retried(endings: list[Ending]) -> list[Ending]:
+def _without_retried(endings: list[Ending], nodes: list[Node]) -> list[Ending]:
     """Leave out what the same user started again after it had ended. `endings` is by start time."""
+    if len(endings) < 2:
+        return endings
+    first_user: dict[str | None, str] = {}
+    for node in nodes:
+        if user := node.span.text(names.USER_ID):
+            first_user.setdefault(node.span.request_id, user)
+
+    def asker(span: Span) -> tuple[str | None, str | None]:
+        # What ran before `identify()` was the first user's attempt.
+        return span.request_id, span.text(names.USER_ID) or first_user.get(span.request_id)
+
     last_of_name: dict[object, datetime] = {}
     last_of_request: dict[object, Span] = {}
     for _, span in endings:
-        last_of_name[span.name, _asker(span)] = span.start
-        last_of_request[_asker(span)] = span
+        last_of_name[span.name, asker(span)] = span.start
+        last_of_request[asker(span)] = span
     standing = []
     for ending in endings:
         span = ending.span
-        was_retried = last_of_name[span.name, _asker(span)] > span.end
+        was_retried = last_of_name[span.name, asker(span)] > span.end
         if _is_verdict(span):
             # An attempt that succeeds has no such span, and is known by its new trace.
-            later = last_of_request[_asker(span)]
+            later = last_of_request[asker(span)]
             was_retried = was_retried or (later.start > span.end and later.trace_id != span.trace_id)
         if ending.outcome == "interrupted" or not was_retried:
             standing.append(ending)
     return standing
-
-
-def _asker(span: Span) -> tuple[str | None, str | None]:
-    return span.request_id, span.text(names.USER_ID)
 
 
 def working_periods(nodes: list[Node]) -> list[tuple[datetime, datetime]]:

@@ -23,9 +23,11 @@ from bagtag.context.model import (
 from bagtag.context.origins import MadeBy
 
 if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import Span as SdkSpan
     from opentelemetry.trace import Span
 
     from bagtag.context.runs import RunScope
+    from bagtag.tracing.current import SpanNote
 
 
 @dataclass(slots=True)
@@ -61,6 +63,8 @@ class State:
     """Whether the caller is believed about who is asking."""
     identified: RequestContext | None = None
     """What `identify()` has said."""
+    first_users_stamp: dict[str, Any] | None = None
+    """The request's attributes as they were before `identify()` replaced its first user with another."""
     config_is_claim = False
     """Whether the caller wrote the framework's whole configuration."""
     server_span: Span | None = None
@@ -133,6 +137,9 @@ class State:
             return False
         same_user = proven_user(other.context) in (None, self.context.user_id)
         return same_user and tenant_of(other.context) in (None, tenant_of(self.context))
+
+    def note_anonymous_span(self, span: SdkSpan, note: SpanNote) -> None:
+        """Called on the root when a span starts with no user. A server's request may yet learn who it was."""
 
     def update(self, context: RequestContext) -> None:
         """Replace the context, in every task and thread that is working on this request."""

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from opentelemetry import context as otel
 from opentelemetry import trace
 from opentelemetry.context import Context
+from opentelemetry.sdk.trace import Span
 
 from bagtag import names
 from bagtag.compat.otel_context import BAGGAGE_KEY, SPAN_KEY, with_values
@@ -30,17 +31,20 @@ from bagtag.context.provenance import user_is_from_foundry
 from bagtag.context.scope import Scope, active_state, open_states
 from bagtag.context.state import State
 from bagtag.context.values import usable_id
-from bagtag.guard import warn_once
-from bagtag.propagation import baggage
+from bagtag.guard import Guard, warn_once
+from bagtag.propagation import baggage, early_spans
 from bagtag.propagation.foundry import MEMBER_FIELDS, Foundry, with_foundrys
 from bagtag.propagation.traceparent import CallerSpan, continuing
-from bagtag.tracing.stamping import stamp
+from bagtag.tracing.current import SpanNote
+from bagtag.tracing.stamping import attributes_of, stamp
 
 REQUEST_ID_HEADER = "x-request-id"
 
 _IDS = ("request_id", "parent_id", "created_at", "call_id")
 _PUNCTUATION = "!#$%()*+/:;=?@[]^{|}"
 _is_request_id = re.compile(rf"[\w.~{re.escape(_PUNCTUATION)}-]{{1,200}}", re.ASCII).fullmatch
+
+_naming = Guard("giving a request's earlier spans its user")
 
 
 class Inbound(State):
@@ -73,6 +77,8 @@ class Inbound(State):
         super().__init__(construct_unvalidated(UNSET), inbound=True)
         self.baggage_copies: list[dict[str, Any]] = []
         """Ordinary baggage that other instrumentors have read from the same headers."""
+        self._early_spans: list[early_spans.EarlySpan] | None = []
+        """`None` once they have been given to a user."""
 
     def read(self, headers: Mapping[str, str], *, trusted: bool, foundry: Foundry | None) -> Scope:
         """A scope, not yet entered, for the request that `headers` describe.
@@ -99,10 +105,30 @@ class Inbound(State):
     def identify(self, given: RequestContext) -> None:
         """Lay `given` over the headers, and over what earlier calls said."""
         given = _as_identified(given, self.context)
+        if given.user_id and self.context.user_id not in (None, given.user_id):
+            self.first_users_stamp = self.first_users_stamp or attributes_of(self)
         self.identified = given if self.identified is None else _laid_over(given, self.identified)
         self._settle()
         if self.connection is not None:
             self.connection.identify(with_fields(given, request_id=None, parent_id=None))
+
+    def note_anonymous_span(self, span: Span, note: SpanNote) -> None:
+        noted = self._early_spans
+        if noted is None or len(noted) >= early_spans.MAX_SPANS:
+            return
+        if early := early_spans.early_span(span, note, self):
+            noted.append(early)
+
+    def claim_early_spans(self) -> None:
+        """Call it after `identify`. Only the request's first user gets them."""
+        if self.context.user_id is None:
+            return
+        noted, self._early_spans = self._early_spans, None
+        for early in noted or ():
+            with _naming:
+                early_spans.name_user(early, self)
+        if self.connection is not None:
+            self.connection.claim_early_spans()
 
     def adopt_id(self, request_id: str) -> None:
         """Take the id that the host will answer with, unless a calling service's run has the present one."""
@@ -273,4 +299,5 @@ def identify(**fields: Any) -> RequestContext:
             top = with_fields(given, request_id=own.request_id, parent_id=own.parent_id)
             merged = merge(with_fields(top, created_at=own.created_at), own, request.context)
             nested.update(construct_unvalidated(merged.__dict__, origins_of(merged), locals_of(own)))
+    request.claim_early_spans()
     return state.context

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from opentelemetry.sdk.trace import ReadableSpan
 
 from bagtag import names
-from bagtag.compat.otel_spans import attributes_of
+from bagtag.compat.otel_spans import attributes_of, scope_of
 from bagtag.export.sinks.langfuse.attributes import ENVIRONMENT
 
 MAX_REQUESTS = 2000
@@ -49,6 +49,7 @@ def choose(targets: Iterable[Target], user_id: str | None, tenant: object) -> Ta
     ]
     named_traces = {each.trace_id for each in found if each.user_id is not None}
     tenant_traces = {each.trace_id for each in found if each.tenant is not None}
+    run_traces = {each.trace_id for each in found if each.is_run}
     # A span may have ended before its request was identified.
     found = [each for each in found if each.user_id is not None or each.trace_id not in named_traces]
     found = [each for each in found if each.tenant is not None or each.trace_id not in tenant_traces]
@@ -62,7 +63,9 @@ def choose(targets: Iterable[Target], user_id: str | None, tenant: object) -> Ta
         own = [each for each in found if user_id is not None and each.user_id == user_id]
         if len({each.tenant for each in own}) != 1:
             raise SharedIdError
-    return max(own or found, key=lambda each: (each.is_run, each.end), default=None)
+    return max(
+        own or found, key=lambda each: (each.is_run, each.trace_id in run_traces, each.end), default=None
+    )
 
 
 class RecentRequests:
@@ -85,6 +88,9 @@ class RecentRequests:
             if len(self._requests) > MAX_REQUESTS:
                 self._requests.popitem(last=False)
         asker = attributes.get(names.USER_ID), attributes.get(names.TENANT)
+        if span.name == names.IDENTIFY_SPAN and scope_of(span) == names.SCOPE:
+            _give_trace(uses, span.context.trace_id, *asker)
+            return
         known = uses.get(asker)
         if known is None:
             if len(uses) >= MAX_USERS_OF_ONE_ID:
@@ -96,3 +102,11 @@ class RecentRequests:
 
     def targets(self, request_id: str) -> list[Target]:
         return list(self._requests.get(request_id, {}).values())
+
+
+def _give_trace(uses: dict[tuple[object, object], Target], trace_id: int, user_id: Any, tenant: Any) -> None:
+    """`identify()` has said whose an anonymous trace was."""
+    for asker, known in list(uses.items()):
+        if known.user_id is None and known.trace_id == trace_id:
+            uses.pop(asker, None)
+            uses[user_id, tenant] = known._replace(user_id=user_id, tenant=tenant)

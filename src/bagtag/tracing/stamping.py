@@ -85,6 +85,8 @@ class StampingSpanProcessor(otel_spans.EndingSpanProcessor):
         note.stamp = attributes = state.stamp or attributes_of(state)
         otel_spans.set_attributes(span, attributes)
         otel_spans.set_note(span, note)
+        if state.inbound and names.USER_ID not in attributes:
+            (state.root or state).note_anonymous_span(span, note)
         scope = scope_of(span)
         if scope == names.SCOPE:
             note.is_own = True

@@ -56,6 +56,7 @@ def _identify_user(wrapped: Any, _: object, args: Any, kwargs: Any) -> None:
         # The application's own `identify()` may know better, as when a gateway signs in for its users.
         if request is not None and user_id and not (request.identified and request.identified.user_id):
             request.identify(RequestContext(user_id=user_id))
+            request.claim_early_spans()
 
 
 def _save_request(wrapped: Any, _: object, args: Any, kwargs: Any) -> None:

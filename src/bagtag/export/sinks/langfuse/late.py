@@ -102,14 +102,23 @@ def _is_of(span: ReadableSpan, request: State) -> bool:
     return same_user and attributes.get(names.REQUEST_ID) == context.request_id
 
 
+def _learnt(span: ReadableSpan, request: State) -> dict[str, object]:
+    """The user and tenant that were named for a span. A second user gets nothing that came before them."""
+    attributes = attributes_of(span)
+    if attributes.get(names.REQUEST_ID) != request.context.request_id:
+        return {}
+    for stamp in (request.first_users_stamp, stamp_of(request)):
+        if stamp is not None and attributes.get(names.USER_ID) in (None, stamp.get(names.USER_ID)):
+            return {name: stamp[name] for name in (names.TENANT, names.USER_ID) if name in stamp}
+    return {}
+
+
 def _send(request: State, held: _Held) -> None:
-    stamp = stamp_of(request)
-    learnt: dict[str, object] = {name: stamp[name] for name in (names.TENANT, names.USER_ID) if name in stamp}
     pipeline = runtime.current.pipeline
     while held.spans:
         with _guard:
             span, route = held.spans.pop(0)
-            if learnt and _is_of(span, request):
+            if learnt := _learnt(span, request):
                 span = copy_of(span, attributes={**attributes_of(span), **learnt})
                 # Feedback must find the request in the project where its spans really went.
                 for observer in () if pipeline is None else pipeline.observers:
