@@ -14,6 +14,7 @@ from opentelemetry import trace
 import bagtag
 from bagtag import guard
 from bagtag.context.state import State
+from bagtag.scores import targets
 from bagtag.tracing import payloads
 from bagtag.tracing.operations import Run, ToolExecution
 from tests.support.frameworks import Carrier, LangChain, PydanticAI
@@ -263,8 +264,11 @@ async def test_nothing_is_held_after_runs_end_however_they_end(framework, bagtag
     assert sum(carrier() is not None for carrier in carriers) <= 2
 
 
-def test_nothing_is_held_after_ten_thousand_runs(bagtag_spans):
+def test_nothing_is_held_after_ten_thousand_runs(bagtag_spans, monkeypatch):
     from langchain_core.runnables import RunnableGenerator
+
+    # Feedback remembers the latest requests, and the warm-up must reach that limit.
+    monkeypatch.setattr(targets, "MAX_REQUESTS", 10)
 
     def steps(inputs):
         yield 1 / next(inputs)
