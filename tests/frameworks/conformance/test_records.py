@@ -137,4 +137,6 @@ def test_with_content_off_nothing_private_is_stored(newer, variables, tmp_path):
     assert sum("bagtag.run.outcome" in span.attributes for span in spans) == 6
     assert "private" in QUESTION
     assert [span for span in spans if "private" in repr(span)] == []
-    assert sum(span.attributes.get("gen_ai.usage.output_tokens", 0) for span in spans) in (50, 60)
+    # Five turns of two model calls, less the second call of a turn that its tool's error ended.
+    calls = 10 - sum(span.attributes.get("bagtag.run.outcome") == "failed" for span in spans)
+    assert sum(span.attributes.get("gen_ai.usage.output_tokens", 0) for span in spans) == 5 * calls
