@@ -58,7 +58,8 @@ def markdown(docstring):
 def members(cls):
     for name, member in vars(cls).items():
         function = member.fget if isinstance(member, property) else member
-        if not name.startswith("_") and inspect.isfunction(function) and function.__doc__:
+        is_ours = inspect.isfunction(function) and function.__module__ == cls.__module__
+        if is_ours and function.__doc__ and not name.startswith("_"):
             called = name if isinstance(member, property) else signature(name, function)
             first_paragraph = inspect.getdoc(function).partition("\n\n")[0]
             yield f"- `{called}`: {' '.join(first_paragraph.split())}"
