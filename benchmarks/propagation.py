@@ -112,7 +112,7 @@ def _added_to_call(name: str, call: Callable[[], object]) -> float:
     """For a request's first call. Its later ones find the header ready."""
 
     def first_call() -> None:
-        state.wire = None
+        state.baggage_header = None
         call()
 
     with bagtag.request(**WHO), tracer.start_as_current_span("caller"):
