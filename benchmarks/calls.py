@@ -161,6 +161,7 @@ def _destinations(seconds):
             "The SDK's batch processor and OTLP exporter": contenders.ours_on_the_applications_exporter,
             "OTLP over HTTP": contenders.ours,
             "Langfuse": partial(contenders.ours, variables=contenders.langfuse_variables()),
+            "Langfuse, each request for another of 500 projects": partial(contenders.ours_by_tenant, 500),
             "The local store": partial(contenders.ours, variables=local),
         }
         return {title: apart(_destination, contender, seconds) for title, contender in ways.items()}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import cycle
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -86,6 +87,22 @@ def ours_unsampled():
 def ours_on_the_applications_exporter(content=False):
     _, flush = _provider()
     return _set_up(capture_content=content)._replace(flush=flush)
+
+
+def ours_by_tenant(tenants):
+    def project(tenant):
+        return {"public_key": f"pk-{tenant}", "secret_key": f"sk-{tenant}"}
+
+    tracing = ours(variables=langfuse_variables(), langfuse_project=project)
+    names = cycle(range(tenants))
+
+    @contextmanager
+    def scope(request_id):
+        ids = {"user_id": USER, "session_id": SESSION, "tags": TAGS}
+        with bagtag.request(request_id=request_id, metadata={"tenant": f"t-{next(names)}"}, **ids):
+            yield
+
+    return tracing._replace(scope=scope)
 
 
 def otlp_variables():

@@ -3,9 +3,8 @@
 import asyncio
 import queue
 import re
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
-from itertools import cycle
 from time import process_time
 
 from opentelemetry import metrics
@@ -35,22 +34,6 @@ def _to_langfuse(content=False):
     return contenders.ours(content, contenders.langfuse_variables())
 
 
-def _by_tenant(tenants):
-    def project(tenant):
-        return {"public_key": f"pk-{tenant}", "secret_key": f"sk-{tenant}"}
-
-    tracing = contenders.ours(variables=contenders.langfuse_variables(), langfuse_project=project)
-    names = cycle(range(tenants))
-
-    @contextmanager
-    def scope(request_id):
-        ids = {"user_id": contenders.USER, "session_id": contenders.SESSION, "tags": contenders.TAGS}
-        with bagtag.request(request_id=request_id, metadata={"tenant": f"t-{next(names)}"}, **ids):
-            yield
-
-    return tracing._replace(scope=scope)
-
-
 OPTIONS = {
     "The defaults, to OTLP": contenders.ours,
     "Not sampled": contenders.ours_unsampled,
@@ -59,7 +42,6 @@ OPTIONS = {
     "Content, and a mask of one regular expression": _masked,
     "To Langfuse": _to_langfuse,
     "To Langfuse, with content": partial(_to_langfuse, content=True),
-    "To Langfuse, each run for another of 500 projects": partial(_by_tenant, 500),
 }
 
 

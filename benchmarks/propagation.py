@@ -82,7 +82,7 @@ def asgi_request(trusted: bool = False) -> float:
         await send({"type": "http.response.body", "body": b"ok"})
 
     async def server(*message):
-        pass
+        return {"type": "http.request"}
 
     def time(app):
         return _best(lambda: _finish(app({"type": "http", "headers": headers}, server, server)))
