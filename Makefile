@@ -1,7 +1,7 @@
 # Each target sets up its own virtual environment. They need only Python 3.11 or later.
 PYTHON ?= python3
 PYTEST_ARGS ?= -n 2 --dist loadfile
-QUICK = tests/context tests/tracing tests/models/test_replies.py tests/test_promises.py tests/test_structure.py
+QUICK = tests/context tests/tracing tests/test_promises.py tests/test_structure.py
 
 .PHONY: demo quick test bench
 

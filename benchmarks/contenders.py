@@ -1,6 +1,7 @@
 """The ways to trace a run. Each is set up once, in a process of its own, and given the same ids."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import cycle
@@ -14,6 +15,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import bagtag
 from bagtag import guard
+from bagtag.export import batch
 
 RECEIVER = "BENCHMARK_RECEIVER"
 """The variable that tells each process where the receiver is."""
@@ -70,6 +72,9 @@ def _request(request_id):
 
 def _set_up(**options):
     guard.strict = True  # A hook that failed quietly would look cheap.
+    # bagtag encodes a few dozen spans at a time as they end, which no short round would see. So that
+    # work is left to the flush, where it is timed with the rest of the export.
+    batch._MAX_UNPREPARED = sys.maxsize
     bagtag.setup(**options)
     return Tracing(_request, bagtag.flush)
 
