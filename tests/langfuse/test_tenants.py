@@ -170,6 +170,23 @@ def test_spans_that_end_before_identify_follow_their_tenant(server, setup, ask, 
     assert ("test", None) in placed(server)
 
 
+def test_an_earlier_run_follows_its_tenant_when_identify_also_changes_the_id(shared, setup, ask):
+    from flask import Flask
+
+    setup(langfuse_project=shared.keys)
+    app = Flask("desk")
+
+    @app.get("/")
+    def chat():
+        ask.agent.invoke(QUESTION)
+        bagtag.identify(request_id="req-own", user_id="u-1", metadata={"tenant": "acme"})
+        return "ok"
+
+    app.test_client().get("/").close()
+    assert bagtag.flush(30)
+    assert {(row["projectId"], row["userId"]) for row in shared.observations} == {("acme", "u-1")}
+
+
 @pytest.mark.parametrize("first_tenant", [None, "acme"])
 def test_a_second_user_and_their_tenant_get_no_earlier_run(shared, setup, ask, first_tenant):
     from flask import Flask

@@ -105,8 +105,6 @@ def _is_of(span: ReadableSpan, request: State) -> bool:
 def _learnt(span: ReadableSpan, request: State) -> dict[str, object]:
     """The user and tenant that were named for a span. A second user gets nothing that came before them."""
     attributes = attributes_of(span)
-    if attributes.get(names.REQUEST_ID) != request.context.request_id:
-        return {}
     for stamp in (request.first_users_stamp, stamp_of(request)):
         if stamp is not None and attributes.get(names.USER_ID) in (None, stamp.get(names.USER_ID)):
             return {name: stamp[name] for name in (names.TENANT, names.USER_ID) if name in stamp}
