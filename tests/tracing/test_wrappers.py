@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import traceback
 import warnings
 from contextlib import asynccontextmanager, contextmanager
 
@@ -78,6 +79,14 @@ class Library:
 
     async def feed(self):
         return Feed()
+
+    def discreet(self, secret):
+        del secret
+        raise KeyError
+
+    async def discreet_coroutine(self, secret):
+        del secret
+        raise KeyError
 
     def deprecated(self):
         warnings.warn("use another", DeprecationWarning, stacklevel=2)
@@ -161,6 +170,31 @@ async def test_an_async_stream_object_ends_in_each_way(patches, bagtag_spans):
         assert isinstance(entered, Feed)
         assert not hasattr(entered, "__iter__")
     assert outcomes(bagtag_spans) == ["completed", "completed", "cancelled"]
+
+
+@pytest.mark.parametrize("shape", [None, wrappers.stream_object()])
+@pytest.mark.parametrize("name", ["discreet", "discreet_coroutine"])
+async def test_a_traceback_has_no_argument_that_the_library_kept_out_of_it(name, shape, patches):
+    wrappers.trace(patches, (Library, name), begin, shape)
+    for args, kwargs in ((["4111"], {}), ([], {"secret": "4111"})):
+        with pytest.raises(KeyError) as caught:
+            await result_of(getattr(Library(), name)(*args, **kwargs))
+        frames = [frame for frame, _ in traceback.walk_tb(caught.tb) if frame.f_code.co_filename != __file__]
+        assert frames
+        assert "4111" not in repr([frame.f_locals for frame in frames])
+
+
+def test_a_block_within_a_generator_is_not_its_readers(patches, bagtag_spans):
+    wrappers.trace(patches, (Library, "block"), begin)
+
+    def chunks():
+        with Library().block():
+            yield who()
+            yield who()
+
+    with bagtag.request(user_id="ann"):
+        assert [(chunk, who()) for chunk in chunks()] == [(("ann", "traced"), ("ann", None))] * 2
+    assert outcomes(bagtag_spans) == ["completed"]
 
 
 async def test_a_warning_still_names_the_caller(patches):

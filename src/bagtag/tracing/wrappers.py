@@ -9,18 +9,30 @@ The call's shape decides when that happens, where the operation is current, and 
 - `context_manager`, sync or async, begins when it is entered, in the request that made the call.
 - `stream_object(...)` begins at the call. It ends with the last chunk, with a method that ends it, or
   when it is dropped.
+- `outlasting(...)` begins at the call too, and leaves the ending to the integration.
 """
 
 import inspect
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
-from types import CoroutineType, TracebackType
+from types import CoroutineType
 from typing import Any
 
-from bagtag.compat.like_importlib_bootstrap import Args, Begin, Kwargs, Wrapper, call, coroutine, starting
+from bagtag.compat.like_importlib_bootstrap import (
+    Args,
+    Begin,
+    HandOver,
+    Kwargs,
+    Wrapper,
+    call,
+    coroutine,
+    starting,
+)
 from bagtag.compat.patching import Patches, Target
-from bagtag.context.scope import Scope, Snapshot, active_state
+from bagtag.context.scope import Snapshot
 from bagtag.context.streams import Source, aisolate, isolate
+from bagtag.tracing.blocks import TracedBlock
+from bagtag.tracing.operations import Operation
 from bagtag.tracing.stream_objects import follow
 
 __all__ = [
@@ -36,6 +48,7 @@ __all__ = [
     "context_manager",
     "coroutine",
     "generator",
+    "outlasting",
     "start",
     "stream_object",
     "trace",
@@ -134,110 +147,37 @@ def stream_object(*, ends_with: Collection[str] = ()) -> Shape:
     operation's.
     """
 
-    def shape(begin: Begin, wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        if inspect.iscoroutinefunction(wrapped):
-            return awaited(begin, wrapped, instance, args, kwargs)
-        operation = start(begin, instance, args, kwargs)
-        if operation is None:
-            return wrapped(*args, **kwargs)
-        try:
-            stream = wrapped(*args, **kwargs)
-        except BaseException as error:
-            operation.end(error)
-            raise
+    def hand_over(operation: Operation, stream: Any) -> Any:
         operation.leave()
         return follow(stream, operation, ends_with)
 
-    async def awaited(begin: Begin, wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        operation = None
-        with starting:
-            begun = begin(instance, args, kwargs)
-            operation = await begun if type(begun) is CoroutineType else begun
-        if operation is None:
-            return await wrapped(*args, **kwargs)
+    return outlasting(hand_over)
+
+
+def outlasting(hand_over: HandOver) -> Shape:
+    """For a call, sync or async, whose work goes on after it has returned. `hand_over` sees to its end."""
+
+    def shape(begin: Begin, wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        trace_call = coroutine if inspect.iscoroutinefunction(wrapped) else call
         try:
-            stream = await wrapped(*args, **kwargs)
-        except BaseException as error:
-            operation.end(error)
-            raise
-        operation.leave()
-        return follow(stream, operation, ends_with)
+            return trace_call(begin, wrapped, instance, args, kwargs, hand_over)
+        finally:
+            del wrapped, instance, args, kwargs  # For the same reason as in `call`.
 
     return shape
 
 
-def context_manager(begin: Begin, wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The operation is current in the block's body, and its result is what the block was given."""
-    return _TracedBlock(begin, wrapped, instance, args, kwargs)
+def context_manager(
+    begin: Begin,
+    wrapped: Any,
+    instance: Any,
+    args: Args,
+    kwargs: Kwargs,
+    on_enter: Callable[[Any, Any], object] | None = None,
+) -> Any:
+    """The operation is current in the block's body, and its result is what the block was given.
 
-
-class _TracedBlock:
-    def __init__(self, begin: Begin, wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> None:
-        self._begin = partial(begin, instance, args, kwargs)
-        # Not a `partial`, since `begin` may still change the keywords.
-        self._open: Callable[[], Any] = lambda: wrapped(*args, **kwargs)
-        self._made_in = Snapshot()
-        self._visit: Scope | None = None
-        self._operation: Any = None
-        self._native: Any = None
-        self._value: Any = None
-
-    def __enter__(self) -> Any:
-        self._go_to_its_request()
-        try:
-            with starting:
-                self._operation = self._begin()
-            self._native = self._open()
-            self._value = self._native.__enter__()
-        except BaseException as error:
-            self._end(error)
-            raise
-        return self._value
-
-    async def __aenter__(self) -> Any:
-        self._go_to_its_request()
-        try:
-            with starting:
-                begun = self._begin()
-                self._operation = await begun if type(begun) is CoroutineType else begun
-            self._native = self._open()
-            self._value = await self._native.__aenter__()
-        except BaseException as error:
-            self._end(error)
-            raise
-        return self._value
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> Any:
-        try:
-            suppressed = self._native.__exit__(kind, error, traceback)
-        except BaseException as raised:
-            self._end(raised)
-            raise
-        self._end(None if suppressed else error)
-        return suppressed
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> Any:
-        try:
-            suppressed = await self._native.__aexit__(kind, error, traceback)
-        except BaseException as raised:
-            self._end(raised)
-            raise
-        self._end(None if suppressed else error)
-        return suppressed
-
-    def _go_to_its_request(self) -> None:
-        if self._made_in.state is not active_state():
-            self._visit = self._made_in.scope()
-            self._visit.__enter__()
-
-    def _end(self, error: BaseException | None) -> None:
-        operation, visit, value = self._operation, self._visit, self._value
-        self._operation = self._visit = self._value = self._native = None
-        if operation is not None:
-            operation.end(error, value)
-        if visit is not None:
-            visit.__exit__(None if error is None else type(error), error, None)
+    `on_enter` is shown the operation and that value as the body starts.
+    """
+    # Not a `partial`, since `begin` may still change the keywords.
+    return TracedBlock(partial(begin, instance, args, kwargs), lambda: wrapped(*args, **kwargs), on_enter)

@@ -19,14 +19,10 @@ from bagtag.tracing.wrappers import Args, Begin, Kwargs
 
 def traced(begin: Begin, function: Any, instance: object, args: Args, kwargs: Kwargs) -> Any:
     """The framework starts its span at the call, so the operation starts then too."""
-    operation = wrappers.start(begin, instance, args, kwargs)
-    if operation is None:
-        return function(*args, **kwargs)
-    try:
-        stream = function(*args, **kwargs)
-    except BaseException as error:
-        operation.end(error)
-        raise
+    return wrappers.call(begin, function, instance, args, kwargs, _follow)
+
+
+def _follow(operation: Operation, stream: Any) -> Any:
     if not isinstance(stream, ResponseStream):
         operation.end()
         return stream

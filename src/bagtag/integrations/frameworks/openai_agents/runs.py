@@ -25,7 +25,8 @@ _reading = Guard("reading an OpenAI Agents run")
 
 def install(patches: Patches) -> None:
     wrappers.trace(patches, "agents.run:AgentRunner.run", _begin)
-    patches.wrap("agents.run:AgentRunner.run_streamed", _run_streamed)
+    streamed = wrappers.outlasting(_follow_task)
+    wrappers.trace(patches, "agents.run:AgentRunner.run_streamed", partial(_begin, streaming=True), streamed)
     for field in ("_context", "_conversation_id", "_current_agent", "_current_step"):
         patches.require(f"agents.run_state:RunState.{field}")
     for field in ("_cancel_mode", "_stored_exception"):
@@ -95,16 +96,8 @@ def _read_result(run: Run, result: Any) -> None:
         run.output = lambda: result.final_output
 
 
-def _run_streamed(run_streamed: Any, runner: object, args: Args, kwargs: Kwargs) -> Any:
-    """This returns at once. The run goes on in a task, which inherits it and never touches the reader."""
-    run = wrappers.start(partial(_begin, streaming=True), runner, args, kwargs)
-    if run is None:
-        return run_streamed(*args, **kwargs)
-    try:
-        result = run_streamed(*args, **kwargs)
-    except BaseException as error:
-        run.end(error)
-        raise
+def _follow_task(run: Run, result: Any) -> Any:
+    """`run_streamed` returns at once. The run goes on in a task, which inherits it, apart from the reader."""
     run.leave()
     with _reading:
         result.run_loop_task.add_done_callback(lambda task: _end_stream(run, result))

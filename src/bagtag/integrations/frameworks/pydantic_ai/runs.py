@@ -2,17 +2,16 @@
 
 import asyncio
 import sys
-from contextlib import nullcontext
+from functools import partial
 from itertools import islice
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any
 
 from pydantic_ai import AgentRun, DeferredToolRequests
 
 from bagtag.compat.patching import Patches
 from bagtag.context import carriers
-from bagtag.context.blocks import enter_block
-from bagtag.context.scope import Snapshot, active, active_state
+from bagtag.context.scope import active
 from bagtag.guard import Guard
 from bagtag.integrations.frameworks.model_apis.fields import get, items
 from bagtag.integrations.frameworks.pydantic_ai import conversation
@@ -45,60 +44,8 @@ def infer_name(agent: Any, kwargs: Kwargs, wrapper: FrameType) -> None:
 
 def _iter(wrapped: Any, agent: Any, args: Args, kwargs: Kwargs) -> Any:
     infer_name(agent, kwargs, sys._getframe())
-    return _TracedIter(wrapped, agent, args, kwargs)
-
-
-class _TracedIter:
-    """`Agent.iter`'s context manager. The run is current in the block's body, which is what drives it."""
-
-    def __init__(self, *call: Any) -> None:
-        self._call = call
-        self._made_in = Snapshot()
-        self._run: Run | None = None
-
-    async def __aenter__(self) -> Any:
-        wrapped, agent, args, kwargs = self._call
-        with nullcontext() if self._made_in.state is active_state() else self._made_in.scope():
-            self._run = run = wrappers.start(_begin, agent, args, kwargs)
-            inside = Snapshot()
-            if run is not None:
-                run.leave()
-        # The block may lie in a generator, whose reader must not find itself in the run.
-        self._scope = enter_block(inside.scope())
-        try:
-            self._native = wrapped(*args, **kwargs)
-            self._agent_run = agent_run = await self._native.__aenter__()
-        except BaseException as error:
-            self._end(error)
-            raise
-        if run is not None:
-            with _guard:
-                _follow(run, agent_run)
-        return agent_run
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> Any:
-        try:
-            suppressed = await self._native.__aexit__(kind, error, traceback)
-        except BaseException as raised:
-            # PydanticAI's clean-up fails if another task closes the run, which is still a reader leaving.
-            self._end(error if kind is GeneratorExit else raised)
-            raise
-        if suppressed:
-            error = None
-        if self._run is not None and error is None:
-            with _guard:
-                _note_result(self._run, self._agent_run.result)
-        self._end(error)
-        return suppressed
-
-    def _end(self, error: BaseException | None) -> None:
-        run, scope = self._run, self._scope
-        self.__dict__.clear()  # The application may keep this object, and it holds the deps.
-        scope.__exit__(None if error is None else type(error), error, None)
-        if run is not None:
-            run.end(error)
+    # The run is current in the block's body, which is what drives it.
+    return wrappers.context_manager(_begin, wrapped, agent, args, kwargs, on_enter=_follow)
 
 
 def _begin(agent: Any, args: Args, kwargs: Kwargs) -> Run:
@@ -138,6 +85,7 @@ def _follow(run: Run, agent_run: Any) -> None:
     agent_run._bagtag = run
     run.adopt_thread(agent_run.conversation_id)
     run.detail = agent_run
+    run.on_end = partial(_note_result, run)
 
 
 def is_instrumented(run: Run) -> bool:
@@ -148,7 +96,10 @@ def is_instrumented(run: Run) -> bool:
     )
 
 
-def _note_result(run: Run, result: Any) -> None:
+def _note_result(run: Run, agent_run: Any) -> None:
+    if agent_run is None:  # The block raised.
+        return
+    result = agent_run.result
     if result is None:  # The block was left before the agent had finished.
         run.error = run.error or asyncio.CancelledError()
         return
