@@ -1,7 +1,8 @@
 """The one place where bagtag's own faults stop, so that they never reach the application."""
 
 import logging
-from types import TracebackType
+from collections.abc import Callable
+from types import NoneType, TracebackType
 
 logger = logging.getLogger("bagtag")
 
@@ -30,8 +31,8 @@ class Guard:
     def __init__(self, doing: str) -> None:
         self._doing = doing
 
-    def __enter__(self) -> None:
-        pass
+    # Entering does nothing, and a built-in does that without a Python frame.
+    __enter__: Callable[[], None] = staticmethod(NoneType)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

@@ -30,6 +30,8 @@ class Runtime:
         self.exports = exports
         """False under the pytest fixture, where nothing may leave the process."""
         self.tracer: Tracer = NoOpTracer()
+        self.sampler_reads_attributes = True
+        """Whether the tracer's sampler may decide by the attributes that a span is started with."""
         self.pipeline: Pipeline | None = None
         """The tracer provider that bagtag has joined, and the sinks that its spans go to."""
         self.feedback: Recorder | None = None

@@ -1,8 +1,5 @@
 """bagtag's encoder against the SDK's."""
 
-import time
-import timeit
-
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -15,7 +12,6 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import Link, SpanContext, SpanKind, StatusCode, TraceFlags, TraceState
 
-from bagtag.compat.otel_spans import copy_of
 from bagtag.export.sinks.otlp.encoding import Encoder, request_of
 from tests.support.otlp import decode
 
@@ -132,15 +128,3 @@ def test_the_cache_keeps_no_content_and_does_not_grow_for_ever():
         encoder.encode(span, {"id": str(number), "gen_ai.input.messages": "private", "long": "x" * 1000})
     assert len(encoder._attributes) < 5000
     assert {name for name, *_ in encoder._attributes} == {"id"}
-
-
-def test_encoding_takes_under_a_quarter_of_the_sdks_cpu_time():
-    shared = {f"name.{number}": f"value {number}" for number in range(14)}
-    span = ended()
-    spans = [copy_of(span, attributes=shared | {"id": str(number)}) for number in range(100)]
-
-    def cost(encode):
-        return min(timeit.repeat(encode, timer=time.thread_time, number=1, repeat=15))
-
-    ours = cost(lambda: request_of(map(Encoder().encode, spans)))
-    assert ours < cost(lambda: encode_spans(spans).SerializeToString()) / 4

@@ -58,9 +58,8 @@ def with_values(context: Context, values: Mapping[str, object]) -> Context:
     return Context({**context, **values})
 
 
-# A `Context` refuses changes, but these are for one that bagtag made, and reach everyone who holds it.
+# A `Context` refuses changes, but this is for one that bagtag made, and reaches everyone who holds it.
 put: Callable[[Context, str, object], None] = dict.__setitem__
-put_all: Callable[[Context, Mapping[str, object]], None] = dict.update
 
 
 def remove(context: Context, key: str) -> None:

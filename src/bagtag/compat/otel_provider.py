@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from opentelemetry import context, trace
+from opentelemetry import context, metrics, trace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
@@ -76,6 +76,11 @@ def withdraw_global_provider() -> bool:
     return CAN_LEND_PROVIDER
 
 
+def meter_provider_is_unset() -> bool:
+    """Whether no global meter provider has been set. False may also mean "not known"."""
+    return _CAN_SEE_METER_PROVIDER and metrics._internal._METER_PROVIDER is None
+
+
 def suppress_instrumentation() -> None:
     """Tell OpenTelemetry's instrumentors to make no spans on this thread, such as of an export's request."""
     if _CAN_SUPPRESS:
@@ -124,6 +129,11 @@ CAN_LEND_PROVIDER = check(
     "opentelemetry.trace._TRACER_PROVIDER",
     lambda: hasattr(trace, "_TRACER_PROVIDER") and hasattr(trace, "_set_tracer_provider"),
     fallback="A provider that bagtag makes is the global one for good, so set yours before bagtag.setup().",
+)
+_CAN_SEE_METER_PROVIDER = check(
+    "opentelemetry.metrics._internal._METER_PROVIDER",
+    lambda: hasattr(metrics._internal, "_METER_PROVIDER"),
+    fallback="Each run asks the public API whether metrics have been switched on, which is slower.",
 )
 _CAN_SUPPRESS = check(
     "opentelemetry.context._SUPPRESS_INSTRUMENTATION_KEY",

@@ -6,6 +6,7 @@ public fallback.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -36,8 +37,8 @@ class EndingSpanProcessor(SpanProcessor):
     def on_ending(self, span: Span) -> None:
         """Called as a span ends, before any processor's `on_end`, while it can still be changed."""
 
-    def _on_ending(self, span: Span) -> None:
-        self.on_ending(span)
+    def __init_subclass__(cls) -> None:
+        cls._on_ending = cls.on_ending  # type: ignore[method-assign,assignment]
 
 
 def notify_ending(processor: SpanProcessor, span: Span) -> None:
@@ -66,6 +67,14 @@ def set_attributes(span: AnySpan, attributes: Mapping[str, AttributeValue]) -> N
     else:
         for name, value in attributes.items():
             held._dict[name] = _shortened(value, held.max_value_len)
+
+
+def writer_for(span: AnySpan) -> Callable[[Mapping[str, AttributeValue]], None]:
+    """`set_attributes` for one span that is written several times."""
+    held: Any = getattr(span, "_attributes", None) if _HAS_DICT else None
+    if type(held) is BoundedAttributes and held.max_value_len is None:
+        return held._dict.update
+    return partial(set_attributes, span)
 
 
 def scope_of(span: ReadableSpan) -> str:

@@ -42,10 +42,15 @@ def merge(
         known: What the framework knows. It is passed for runs only.
         paused_id: The paused run's request id, whether or not its context is inherited.
     """
-    first, *others = [source for source in (given, enclosing, paused) if source is not None] or [EMPTY]
-    draft = _Draft(first, keeps_stores=first is not paused)
-    for source in others:
-        draft.inherit(source, shares_stores=source is not paused)
+    draft = None
+    for source in (given, enclosing, paused):
+        if source is None:
+            continue
+        if draft is None:
+            draft = _Draft(source, keeps_stores=source is not paused)
+        else:
+            draft.inherit(source, shares_stores=source is not paused)
+    draft = draft or _Draft(EMPTY, keeps_stores=False)
     if known is not None:
         draft.infer(known)
 

@@ -27,6 +27,8 @@ NO_ORIGINS: Origins = {}
 PROVISIONAL = (Origin.INFERRED, Origin.GENERATED, Origin.LABEL)
 """Such a value gives way to one that the application set, and to what a nested run knows."""
 
+_CLAIMS = (Origin.LABEL, Origin.CALLER, Origin.FOUNDRY)
+
 _RUN_MARKS = {
     "agent_inferred": ("agent_id", Origin.INFERRED),
     "framework_inferred": ("framework", Origin.INFERRED),
@@ -63,7 +65,11 @@ def to_marks(origins: Origins) -> list[str]:
 
 def to_claim_marks(origins: Origins) -> list[str]:
     """The marks without which a value would be taken for more than it is."""
-    return [mark for mark in to_marks(origins) if mark not in _RUN_MARKS]
+    # LangChain dumps the carrier at every tool call, and most contexts have no claims.
+    for origin in origins.values():
+        if origin in _CLAIMS:
+            return [mark for mark in to_marks(origins) if mark not in _RUN_MARKS]
+    return []
 
 
 def from_marks(marks: object) -> Origins:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from time import perf_counter
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context, create_key
 from opentelemetry.trace import Span
 
-from bagtag.compat.otel_context import OTEL, SPAN_KEY, put, put_all
+from bagtag.compat.otel_context import OTEL, SPAN_KEY, put
 from bagtag.context import carriers
 from bagtag.context.labels import Labels as Labels
 from bagtag.context.labels import labelled
@@ -36,27 +36,18 @@ from bagtag.context.values import usable_id
 
 _WATCH_KEY = create_key("bagtag.watch")
 
-
-class _EndedRun(NamedTuple):
-    request: LatestRun
-    trace_id: int
-    ended: float
+_last_run_here: ContextVar[tuple[LatestRun, int, float] | None] = ContextVar("bagtag.last_run", default=None)
+"""The last run that this task ended: its request's record, its trace id, and when it ended."""
 
 
-_last_run_here: ContextVar[_EndedRun | None] = ContextVar("bagtag.last_run", default=None)
+def sources(
+    given: RequestContext | None,
+) -> tuple[RequestContext | None, RequestContext | None, State | None, Context]:
+    """What a run that starts here builds on.
 
-
-class Sources(NamedTuple):
-    """What a run that starts here builds on."""
-
-    given: RequestContext | None
-    enclosing: RequestContext | None
-    outer: State | None
-    otel: Context
-
-
-def sources(given: RequestContext | None) -> Sources:
-    """Decide what counts of `given`, the context in a run's carrier, and find what surrounds the run."""
+    That is what counts of `given`, the context in its carrier, and then the context, the state and the
+    OpenTelemetry context that surround it.
+    """
     claim = None
     if given is not None and maker_of(given) is MadeBy.JSON and is_inbound():
         claim, given = given, None
@@ -66,7 +57,7 @@ def sources(given: RequestContext | None) -> Sources:
         given = None  # It is the enclosing run's own, or else another request's, in a copy of its carrier.
     if outer is not None and claim is not None and (outer.root or outer).trusted:
         enclosing = merge(outer.context, _as_header_would_say(claim))
-    return Sources(given, enclosing, outer, otel)
+    return given, enclosing, outer, otel
 
 
 def _as_header_would_say(claim: RequestContext) -> RequestContext:
@@ -147,9 +138,9 @@ class RunScope:
         """Stop being current, in the task that entered, but stay open for `Visit(self.scope)`."""
         self.scope.leave()
 
-    def set_span(self, span: Span, values: Mapping[str, object] | None = None) -> None:
-        """Make the run's span current within the run, with any other OpenTelemetry `values`."""
-        put_all(self.otel, {SPAN_KEY: span, **(values or {})})
+    def set_span(self, span: Span) -> None:
+        """Make the run's span current within the run."""
+        put(self.otel, SPAN_KEY, span)
         self.trace_id = trace_id = span.get_span_context().trace_id
         if trace_id:
             latest = self.state.latest
@@ -186,7 +177,7 @@ class RunScope:
         scope, outer = self.scope, self._outer
         scope.__exit__(None if error is None else type(error), error, None)
         if outer is not None and outer.run is None and active_state() is outer:
-            _last_run_here.set(_EndedRun(outer.latest, self.trace_id, perf_counter()))
+            _last_run_here.set((outer.latest, self.trace_id, perf_counter()))
         # The state refers to this object, and tasks that outlive the run keep the state.
         del self.scope, self.state, self.otel
         self._outer = self.outer = self.owner = None
@@ -207,7 +198,7 @@ class RunScope:
             carriers.fill(carrier, self.context)
         if carrier is not None:
             # Only open runs, or a run that starts its own successor would keep all those before it.
-            around = [(held, run) for held, run in state.carriers if run.open]
+            around = state.carriers and [(held, run) for held, run in state.carriers if run.open]
             state.carriers = ((carrier, self), *around)
 
 
@@ -267,7 +258,7 @@ def trace_id() -> str | None:
     found = trace.get_current_span().get_span_context().trace_id
     if not found and (state := active_state()) is not None:
         found = state.latest.trace_id
-        own = _last_run_here.get()
-        if own is not None and own.request is state.latest and own.ended > state.latest.started:
-            found = own.trace_id
+        request, own_trace_id, ended = _last_run_here.get() or (None, 0, 0.0)
+        if request is state.latest and ended > state.latest.started:
+            found = own_trace_id
     return f"{found:032x}" if found else None

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context
 
 from bagtag import names, runtime
-from bagtag.compat.otel_context import BAGGAGE_KEY, with_values
+from bagtag.compat.otel_context import BAGGAGE_KEY, put
 from bagtag.context.model import (
     RequestContext,
     construct_unvalidated,
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
     from bagtag.tracing.current import SpanNote
 
 
-@dataclass(slots=True)
 class LatestRun:
     """The last run that a request started. All the states of that request share one."""
 
@@ -85,9 +83,11 @@ class State:
         self.baggage: dict[str, object] = {}
         self.inbound = inbound
         """Whether a caller outside the process is asking, as opposed to a worker or a script."""
-        tenant, user = owner = owner_of(context)
-        if context.request_id is not None:
-            locals_of(context).lend_to(owner)
+        self.owner = owner = owner_of(context)
+        """The context's tenant and proven user."""
+        request_id = context.request_id
+        if request_id is not None and owner != (request_locals := locals_of(context)).owner:
+            request_locals.lend_to(owner)
         if outer is None:
             self.latest = LatestRun()
             return
@@ -96,12 +96,12 @@ class State:
         self.root = outer.root or outer
         self.run = outer.run
         self.carriers = outer.carriers
-        outer_tenant, outer_user = owner_of(outer.context)
+        user, outer_user = owner[1], outer.owner[1]
         if user is not None and user == outer_user:
             self.user_from = outer.user_from or outer
-        same_id = context.request_id == outer.context.request_id
+        same_id = request_id == outer.context.request_id
         self.latest = outer.latest if same_id else LatestRun()
-        if same_id and (tenant, user) == (outer_tenant, outer_user):
+        if same_id and owner == outer.owner:
             self._request = outer.request
 
     @property
@@ -148,16 +148,20 @@ class State:
                 context.__dict__, origins_of(context), locals_of(context), MadeBy.RUN
             )
             self.run.context = context
-        self.context = context
+        self.context, self.owner = context, owner_of(context)
         self.stamp = self.baggage_header = self.saved = None
-        locals_of(context).hand_to(owner_of(context), proven_session(context))
+        locals_of(context).hand_to(self.owner, proven_session(context))
         self._write_baggage()
 
     def into(self, base: Context) -> Context:
         """A copy of `base` with this request in its baggage."""
-        self.baggage.update(cast("Mapping[str, object]", base.get(BAGGAGE_KEY) or {}))
+        inherited: Any = base.get(BAGGAGE_KEY)
+        if inherited:
+            self.baggage.update(inherited)
         self._write_baggage()
-        return with_values(base, {BAGGAGE_KEY: self.baggage})
+        otel = Context(base)
+        put(otel, BAGGAGE_KEY, self.baggage)
+        return otel
 
     def _write_baggage(self) -> None:
         members = self.baggage

@@ -26,6 +26,14 @@ in_forked_child(_random.seed)
 _tracers: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
 """The tracers that default providers have handed out, with their arguments. They outlive a set-up."""
 
+_FIXED_SAMPLERS = {
+    "always_on": sampling.ALWAYS_ON,
+    "always_off": sampling.ALWAYS_OFF,
+    "parentbased_always_on": sampling.DEFAULT_ON,
+    "parentbased_always_off": sampling.DEFAULT_OFF,
+}
+_SAMPLED = sampling.SamplingResult(sampling.Decision.RECORD_AND_SAMPLE)
+
 
 class _UnseededIds(RandomIdGenerator):
     """Ids that the application's `random.seed()` cannot repeat, and that do not disturb its sequence."""
@@ -54,18 +62,24 @@ class _DefaultSampler(sampling.Sampler):
         **kwargs: Any,
     ) -> sampling.SamplingResult:
         parent = trace.get_current_span(parent_context).get_span_context()
-        if not parent.is_valid:
-            return sampling.SamplingResult(sampling.Decision.RECORD_AND_SAMPLE, attributes)
-        if parent.trace_flags & trace.TraceFlags.SAMPLED or (
-            parent.is_remote and not trusts_remote_parent(parent_context)
-        ):
-            return sampling.SamplingResult(
-                sampling.Decision.RECORD_AND_SAMPLE, attributes, parent.trace_state
-            )
-        return sampling.SamplingResult(sampling.Decision.DROP, None, parent.trace_state)
+        trace_state = trace.DEFAULT_TRACE_STATE
+        if parent.is_valid:
+            trace_state = parent.trace_state
+            is_sampled = parent.trace_flags & trace.TraceFlags.SAMPLED
+            if not is_sampled and (not parent.is_remote or trusts_remote_parent(parent_context)):
+                return sampling.SamplingResult(sampling.Decision.DROP, None, trace_state)
+        if attributes is None and trace_state is trace.DEFAULT_TRACE_STATE:
+            return _SAMPLED
+        return sampling.SamplingResult(sampling.Decision.RECORD_AND_SAMPLE, attributes, trace_state)
 
     def get_description(self) -> str:
         return "ParentBasedUnlessUntrusted"
+
+
+def may_read_attributes(sampler: object) -> bool:
+    """False for the samplers that are known to decide by the parent and the trace id alone."""
+    by_id = (_DefaultSampler, sampling.TraceIdRatioBased, sampling.ParentBasedTraceIdRatio)
+    return type(sampler) not in by_id and sampler not in _FIXED_SAMPLERS.values()
 
 
 class DefaultTracerProvider(TracerProvider, trace.ProxyTracerProvider):
@@ -153,17 +167,13 @@ def _resource(settings: ProviderSettings) -> Resource:
 def _sampler(settings: ProviderSettings) -> sampling.Sampler:
     if settings.sampler is None:
         return _DefaultSampler()
-    name = settings.sampler.removeprefix("parentbased_")
-    root: sampling.Sampler
-    if name == "always_on":
-        root = sampling.ALWAYS_ON
-    elif name == "always_off":
-        root = sampling.ALWAYS_OFF
-    elif name == "traceidratio":
-        root = sampling.TraceIdRatioBased(settings.sampling_ratio)
-    else:
-        for installed in entry_points(group="opentelemetry_traces_sampler", name=settings.sampler):
-            return installed.load()(settings.sampler_argument)  # type: ignore[no-any-return]
-        warn_once("OTEL_TRACES_SAMPLER is %r, which is not installed; the default is used", settings.sampler)
-        return sampling.DEFAULT_ON
-    return root if name == settings.sampler else sampling.ParentBased(root)
+    if settings.sampler in _FIXED_SAMPLERS:
+        return _FIXED_SAMPLERS[settings.sampler]
+    if settings.sampler == "traceidratio":
+        return sampling.TraceIdRatioBased(settings.sampling_ratio)
+    if settings.sampler == "parentbased_traceidratio":
+        return sampling.ParentBasedTraceIdRatio(settings.sampling_ratio)
+    for installed in entry_points(group="opentelemetry_traces_sampler", name=settings.sampler):
+        return installed.load()(settings.sampler_argument)  # type: ignore[no-any-return]
+    warn_once("OTEL_TRACES_SAMPLER is %r, which is not installed; the default is used", settings.sampler)
+    return sampling.DEFAULT_ON

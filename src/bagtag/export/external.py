@@ -96,8 +96,8 @@ class ExternalProcessor:
         vars(exporter)["export"] = export
         self._watched.append((exporter, export))
 
-    def note_full_queue(self) -> None:
-        """Called just before the processor gets a span, which a full queue makes room for by a loss."""
+    def note_full_queue(self, span: object) -> None:
+        """Called just before the processor gets `span`, which a full queue makes room for by a loss."""
         for queue in self.queues:
             if len(queue) == queue.maxlen:
                 self._count.dropped += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -24,8 +25,7 @@ from bagtag.export.external import (
 from bagtag.export.sink import Hooks, ProviderInfo, Sink
 from bagtag.export.waiting import all_true
 from bagtag.guard import Guard
-from bagtag.tracing import outgoing
-from bagtag.tracing.stamping import StampingSpanProcessor
+from bagtag.tracing import outgoing, stamping
 
 if TYPE_CHECKING:
     from bagtag.export.provider import Pipeline
@@ -58,8 +58,9 @@ class _Plan:
         self.on_start: list[Callable[[Span, Context | None], object]] = []
         self.on_ending: list[Callable[[Span], object]] = []
         self.on_end: list[tuple[Sink, Callable[[ReadableSpan], object]]] = []
+        self.observers: list[Callable[[ReadableSpan], object]] = []
+        """Each is shown a sampled span after the sinks, and without the content policy."""
         self.external_processors: list[ExternalProcessor] = []
-        self.external_queues: list[ExternalProcessor] = []
 
     def add(self, hooks: Hooks | None, sink: Sink | None = None) -> None:
         if hooks is None:
@@ -71,12 +72,13 @@ class _Plan:
         if hooks.on_end is not None and sink is not None:
             self.on_end.append((sink, hooks.on_end))
 
+    def add_processor(self, processor: SpanProcessor) -> None:
+        self.on_start.append(processor.on_start)
+        self.on_ending.append(partial(notify_ending, processor))
+        self.observers.append(processor.on_end)
+
     def send(self, span: ReadableSpan) -> None:
         """Give an ended span to each sink. A fault costs that span in that sink, and no more."""
-        if not HAS_ENDING_HOOK:
-            for ending in self.on_ending:
-                with _guard:
-                    ending(span)  # type: ignore[arg-type]
         if not self.on_end:
             return
         span = outgoing.prepare(span)
@@ -99,8 +101,6 @@ class RoutingSpanProcessor(EndingSpanProcessor):
         self.pipeline: Pipeline | None = None
         self._processors = processors
         self._made_by_bagtag = made_by_bagtag
-        self._stamping = StampingSpanProcessor()
-        self._extras: Sequence[SpanProcessor] = ()
         self._plan = _Plan(None)
         self._lock = new_lock()
 
@@ -121,7 +121,6 @@ class RoutingSpanProcessor(EndingSpanProcessor):
         """Follow this pipeline's sinks as they are now, or with `None` do nothing."""
         with self._lock:
             self.pipeline = pipeline
-            self._extras = () if pipeline is None else pipeline.extra_processors
             self._replan()
 
     @property
@@ -153,51 +152,48 @@ class RoutingSpanProcessor(EndingSpanProcessor):
                 for sink in self.pipeline.sinks:
                     with _guard:
                         plan.add(sink.hooks(info), sink)
-                for processor in (*processors, *self._extras):
+                extras = self.pipeline.extra_processors
+                for processor in (*processors, *extras):
                     if not isinstance(processor, RoutingSpanProcessor | SinkProcessor):
-                        plan.external_processors.append(self.pipeline.watch(processor))
-                plan.external_queues = [each for each in plan.external_processors if each.queues]
+                        external = self.pipeline.watch(processor)
+                        plan.external_processors.append(external)
+                        if external.queues:
+                            plan.observers.append(external.note_full_queue)
+                plan.observers += self.pipeline.observers
+                for processor in extras:
+                    plan.add_processor(processor)
             self._plan = plan
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         if self.pipeline is None:
             return
         with _guard:
-            self._stamping.on_start(span, parent_context)
+            stamping.on_start(span, parent_context)
             if self._processors() is not self._plan.processors:
                 self._replan()
             for hook in self._plan.on_start:
                 hook(span, parent_context)
-            for extra in self._extras:
-                extra.on_start(span, parent_context)
 
     def on_ending(self, span: Span) -> None:
         if self.pipeline is None:
             return
         with _guard:
-            self._stamping.on_ending(span)
+            stamping.on_ending(span)
             if self._processors() is not self._plan.processors:
                 self._replan()
             for hook in self._plan.on_ending:
                 hook(span)
-            for extra in self._extras:
-                notify_ending(extra, span)
 
     def on_end(self, span: ReadableSpan) -> None:
-        pipeline = self.pipeline
-        if pipeline is None:
+        if self.pipeline is None:
             return
+        if not HAS_ENDING_HOOK:
+            self.on_ending(span)  # type: ignore[arg-type]
         with _guard:
-            self._stamping.on_end(span)
             if span.context.trace_flags & TraceFlags.SAMPLED:
-                plan = self._plan if HAS_ENDING_HOOK else self._current_plan()
-                plan.send(span)
-                for external in plan.external_queues:
-                    external.note_full_queue()
-                for observer in pipeline.observers:
+                self._plan.send(span)
+                for observer in self._plan.observers:
                     observer(span)
-            for extra in self._extras:
-                extra.on_end(span)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
         if self.pipeline is None:
@@ -221,7 +217,6 @@ class SinkProcessor(EndingSpanProcessor):
 
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
-        self._stamping = StampingSpanProcessor()
         self._plan = _Plan(None)
         self._routers: list[RoutingSpanProcessor] = []
         self._is_shut_down = False
@@ -246,22 +241,23 @@ class SinkProcessor(EndingSpanProcessor):
         with _guard:
             self._look_at_provider(span)
             if self._must_stamp:
-                self._stamping.on_start(span, parent_context)
+                stamping.on_start(span, parent_context)
             for hook in self._plan.on_start:
                 hook(span, parent_context)
 
     def on_ending(self, span: Span) -> None:
         with _guard:
-            self._look_at_provider(span)
+            if HAS_ENDING_HOOK:  # A span that has ended no longer leads to its provider.
+                self._look_at_provider(span)
             if self._must_stamp:
-                self._stamping.on_ending(span)
+                stamping.on_ending(span)
             for hook in self._plan.on_ending:
                 hook(span)
 
     def on_end(self, span: ReadableSpan) -> None:
+        if not HAS_ENDING_HOOK:
+            self.on_ending(span)  # type: ignore[arg-type]
         with _guard:
-            if self._must_stamp:
-                self._stamping.on_end(span)
             if span.context.trace_flags & TraceFlags.SAMPLED:
                 self._plan.send(span)
 

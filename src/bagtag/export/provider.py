@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 
 from bagtag import names, runtime
 from bagtag.export import exits
-from bagtag.export.default_provider import DefaultTracerProvider, redirect_tracers
+from bagtag.export.default_provider import DefaultTracerProvider, may_read_attributes, redirect_tracers
 from bagtag.export.destinations import sinks_for, variables_of
 from bagtag.export.external import ExternalProcessor
 from bagtag.export.processor import RoutingSpanProcessor
@@ -95,7 +95,8 @@ class Pipeline:
             else:
                 self._add_router(provider)
         self.update_routers()
-        self._runtime.tracer = provider.get_tracer(names.SCOPE, _version())
+        tracer = self._runtime.tracer = provider.get_tracer(names.SCOPE, _version())
+        self._runtime.sampler_reads_attributes = may_read_attributes(getattr(tracer, "sampler", None))
 
     def global_provider_replaced(self, before: trace.TracerProvider | None) -> None:
         """Called when the application has just set the global provider."""

@@ -149,7 +149,7 @@ class Inbound(State):
         """A new request on this WebSocket, with all that is known of the connection but its ids."""
         turn = Inbound()
         turn.connection = self
-        turn.context = self.context  # For its stores.
+        turn.context, turn.owner = self.context, self.owner  # For its stores.
         turn.headers, turn.trusted, turn.foundry = self.headers, self.trusted, self.foundry
         turn.holds_received, turn._langfuse = self.holds_received, self._langfuse
         turn.baggage = dict(self.baggage)

@@ -240,6 +240,7 @@ def start(current: Runtime) -> None:
         if current.pipeline is not None and current.feedback is None:
             recorder = current.feedback = Recorder(current, current.pipeline)
             current.pipeline.observers.append(recorder.recent.note)
+            current.pipeline.update_routers()
             exits.watch(recorder.senders)
 
 

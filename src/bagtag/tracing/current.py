@@ -11,7 +11,7 @@ from bagtag import names
 from bagtag.compat import otel_spans
 from bagtag.compat.otel_context import OTEL, SPAN_KEY
 from bagtag.context.model import EMPTY, RequestContext
-from bagtag.context.scope import active
+from bagtag.context.scope import active_state
 from bagtag.context.state import State
 from bagtag.tracing import policy
 from bagtag.tracing.policy import Policy
@@ -47,10 +47,10 @@ class SpanNote:
 
 
 def current_run() -> Run | None:
-    scope = active()
-    if scope is None or scope.state is None or scope.state.run is None:
+    state = active_state()
+    if state is None or state.run is None:
         return None
-    return scope.state.run.owner  # type: ignore[no-any-return]  # It is `None` once the run has ended.
+    return state.run.owner  # type: ignore[no-any-return]  # It is `None` once the run has ended.
 
 
 def adopted_by(span: object) -> Operation | None:

@@ -8,7 +8,7 @@ then, so both stay, and one becomes a plain step that names no model and counts 
 - A model that only passes the request to other models, and reports their usage, gives way to them.
 """
 
-from operator import methodcaller
+from functools import lru_cache
 from typing import TYPE_CHECKING, cast
 
 from opentelemetry.sdk.trace import Span
@@ -21,8 +21,6 @@ from bagtag.tracing.current import SpanNote, model_operation
 
 if TYPE_CHECKING:
     from bagtag.tracing.operations import ModelCall
-
-_is_usage = methodcaller("startswith", names.USAGE_PREFIX)
 
 _NAMES_OF_A_MODEL = (
     names.OPERATION,
@@ -65,6 +63,11 @@ def demote(span: AnySpan) -> None:
     otel_spans.rename(span, f"model {model}" if model else "model", SpanKind.INTERNAL)
     otel_spans.remove_attributes(span, _NAMES_OF_A_MODEL)
     remove_usage(span)
+
+
+@lru_cache(maxsize=1024)
+def _is_usage(name: str) -> bool:
+    return name.startswith(names.USAGE_PREFIX)
 
 
 def remove_usage(span: AnySpan, keep: tuple[str, ...] = ()) -> None:

@@ -75,8 +75,9 @@ def removed_from(text: str) -> str:
     if text.startswith(_SIGNATURES) and _BASE64.fullmatch(text, 0, 1024):
         mime_type = next(found for start, found in _FILE_SIGNATURES.items() if text.startswith(start))
         return f"<{mime_type}>"
-    if ";base64," in text:
+    # Looking for one character is many times quicker than looking for several.
+    if ";" in text and ";base64," in text:
         text = _DATA_URL.sub(";base64,…", text)
-    if ('":' in text or "':" in text) and any(name in text for name in _DATA_FIELDS):
+    if ":" in text and ('":' in text or "':" in text) and any(name in text for name in _DATA_FIELDS):
         text = _QUOTED_FIELD.sub(r"\1…", text)
     return text

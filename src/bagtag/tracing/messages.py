@@ -4,6 +4,7 @@ A history that does not fit keeps its system prompt, its latest question and its
 a part of the type `cut` says how many were left out. Only the two ends of a history are ever read.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -208,17 +209,18 @@ def _copy(index: int, message: Message, policy: Policy, limit: int, rank: int = 
     given = message.parts
     if len(given) > 2:
         given = json_text.both_ends(list(given), max(2, limit // _SMALLEST_PART), Media("cut"))
-    parts = [_copy_part(part, copier) for part in given]
+    parts = []
+    for part in given:
+        parts.append(_copy_part(part, copier))
     size = copier.size + _SMALLEST_PART * len(parts) + _EMPTY_MESSAGE
     return _Entry(index, {"role": str(message.role), "parts": parts}, size, rank)
 
 
 def _copy_part(part: Part, copier: Copier) -> Data:
     if isinstance(part, _TEXT_PARTS):
-        content = copier.copy(part.content)
-        if not isinstance(content, str):
-            content = "" if content is None else dumps(content).decode()
-        return {"type": "text" if isinstance(part, Text) else "reasoning", "content": content}
+        content = part.content
+        content = copier.text(content) if type(content) is str else _as_text(copier.copy(content))
+        return {"type": "text" if type(part) is Text else "reasoning", "content": content}
     if isinstance(part, ToolCallPart):
         arguments = copier.copy(json_text.parsed(part.arguments))
         name = conventions.text(part.name) or ""
@@ -229,6 +231,12 @@ def _copy_part(part: Part, copier: Copier) -> Data:
     if isinstance(part, Media):
         return media.as_data(part)
     return {"type": type(part).__name__}
+
+
+def _as_text(data: object) -> str:
+    if isinstance(data, str):
+        return data
+    return "" if data is None else dumps(data).decode()
 
 
 def _importance(entry: _Entry) -> tuple[int, int]:
@@ -244,14 +252,20 @@ def _without_oldest(entries: list[_Entry], limit: int) -> list[_Entry]:
     else:
         gaps = 3 * len(dumps(_gap(10**6)))
         room = max(limit - gaps - len(dumps([entry.data for entry in needed])), limit // 4)
-    kept = []
+    # Reading stopped near the limit, so most of them usually fit, and only the rest are measured singly.
+    older: deque[_Entry] = deque()
+    estimate = 0
     for entry in reversed(entries):
         if entry.rank == _OLDER:
-            room -= len(dumps(entry.data)) + 1 if entry.size <= room else entry.size
-        if entry.rank != _OLDER or room >= 0:
-            kept.append(entry)
-    kept.reverse()
-    return kept
+            estimate += entry.size
+            if estimate > room:
+                break
+            older.appendleft(entry)
+    size = len(dumps([entry.data for entry in older])) - 1
+    while older and size > room:
+        size -= len(dumps(older.popleft().data)) + 1
+    kept = set(map(id, older))
+    return [entry for entry in entries if entry.rank != _OLDER or id(entry) in kept]
 
 
 def _with_gaps(entries: list[_Entry], count: int) -> list[Data]:

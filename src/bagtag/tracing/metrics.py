@@ -16,6 +16,7 @@ from opentelemetry.util.types import AttributeValue
 
 from bagtag import names, runtime
 from bagtag.compat.forks import new_lock
+from bagtag.compat.otel_provider import meter_provider_is_unset
 from bagtag.guard import Guard
 from bagtag.runtime import Runtime
 from bagtag.settings.metrics import MetricsSettings
@@ -82,10 +83,14 @@ class Metrics:
         self._runtime = owner
         self._own_provider: SdkMeterProvider | None = None
         self._seen: MeterProvider | None = None
+        self._saw_none = False
         self._instruments: Instruments | None = None
         self._lock = new_lock()
 
     def instruments(self) -> Instruments | None:
+        # With no provider, the public function searches the environment again at each call.
+        if self._saw_none and meter_provider_is_unset():
+            return self._instruments
         provider = get_meter_provider()
         if provider is not self._seen:
             with self._lock:
@@ -93,7 +98,7 @@ class Metrics:
                     with _guard:
                         # In an empty context, so that an exporter's thread belongs to no request.
                         self._instruments = Context().run(self._choose, provider)
-                    self._seen = provider
+                    self._seen, self._saw_none = provider, not is_real(provider)
         return self._instruments
 
     def flush(self, timeout: float) -> None:

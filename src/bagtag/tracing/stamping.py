@@ -4,7 +4,7 @@ from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.sdk.trace import ReadableSpan, Span
+from opentelemetry.sdk.trace import Span
 from pydantic_core import to_json
 
 from bagtag import names
@@ -14,10 +14,10 @@ from bagtag.compat.otel_spans import scope_of
 from bagtag.context.masking import masked
 from bagtag.context.model import RequestContext
 from bagtag.context.provenance import thread_is_generated
-from bagtag.context.scope import state_for
+from bagtag.context.scope import active_state, state_for
 from bagtag.context.state import State
 from bagtag.tracing import dedupe, native, outgoing
-from bagtag.tracing.current import SpanNote, operation_in
+from bagtag.tracing.current import OPERATION_KEY, SpanNote, operation_in
 
 MAX_METADATA_ATTRIBUTES = 32
 
@@ -31,13 +31,16 @@ def attributes_of(state: State) -> dict[str, Any]:
 
 
 def _attributes(context: RequestContext) -> dict[str, Any]:
-    fields = vars(context)
-    attributes = {name: fields[field] for field, name in names.ID_FIELDS.items() if fields[field]}
+    fields = context.__dict__
+    attributes = {}
+    for field, name in names.ID_FIELDS.items():
+        if fields[field]:
+            attributes[name] = fields[field]
     if thread_is_generated(context):
-        attributes.pop(names.THREAD_ID, None)
-    if context.tags:
-        attributes[names.TAGS] = context.tags
-    if context.metadata:
+        del attributes[names.THREAD_ID]
+    if fields["tags"]:
+        attributes[names.TAGS] = fields["tags"]
+    if fields["metadata"]:
         for key, value in _metadata(context)[:MAX_METADATA_ATTRIBUTES]:
             if isinstance(value, str | float) or (isinstance(value, int) and -(2**63) <= value < 2**63):
                 attributes[names.METADATA_PREFIX + key] = value
@@ -70,62 +73,60 @@ def stamp(span: trace.Span, state: State) -> None:
         otel_spans.set_note(span, note)
 
 
-class StampingSpanProcessor(otel_spans.EndingSpanProcessor):
-    """Stamps each span that starts in a request, and fits other tracers' spans in. Call it under a guard."""
-
-    def __init__(self) -> None:
-        self.enabled = True
-
-    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        state = state_for(parent_context)
-        if state is None or not self.enabled:
-            return
-        note = SpanNote()
-        note.state = state
-        note.stamp = attributes = state.stamp or attributes_of(state)
+def on_start(span: Span, parent_context: Context | None) -> None:
+    """Stamp a span that starts in a request. Call it under a guard."""
+    note = SpanNote()
+    operation: Any = None if parent_context is None else parent_context.get(OPERATION_KEY)
+    if operation is not None and operation.first_attributes is not None:
+        attributes, operation.first_attributes = operation.first_attributes, None
+        state, note.is_own = active_state(), True
+    else:
+        attributes = {}
+        state, note.is_own = state_for(parent_context), scope_of(span) == names.SCOPE
+    if state is None:
         otel_spans.set_attributes(span, attributes)
-        otel_spans.set_note(span, note)
-        if state.inbound and names.USER_ID not in attributes:
-            (state.root or state).note_anonymous_span(span, note)
-        scope = scope_of(span)
-        if scope == names.SCOPE:
-            note.is_own = True
-            return
-        if span.kind is trace.SpanKind.SERVER and (state.root or state).server_span is None:
-            (state.root or state).server_span = span
-        note.operation = operation_in(OTEL.get() if parent_context is None else parent_context)
-        if native.integration_of(scope) is None:
-            dedupe.note_other_tracers_span(span, note)
+        return
+    note.state = state
+    note.stamp = stamp = state.stamp or attributes_of(state)
+    otel_spans.set_attributes(span, attributes | stamp)
+    otel_spans.set_note(span, note)
+    if state.inbound and names.USER_ID not in stamp:
+        (state.root or state).note_anonymous_span(span, note)
+    if note.is_own:
+        return
+    if span.kind is trace.SpanKind.SERVER and (state.root or state).server_span is None:
+        (state.root or state).server_span = span
+    note.operation = operation_in(OTEL.get() if parent_context is None else parent_context)
+    if native.integration_of(scope_of(span)) is None:
+        dedupe.note_other_tracers_span(span, note)
 
-    def on_ending(self, span: Span) -> None:
-        note: SpanNote | None = otel_spans.note_of(span)
-        if note is None or note.state is None:
-            if (integration := native.integration_of(scope_of(span))) is not None:
-                native.normalize(span, integration)
-            return
-        state, note.state = note.state, None
-        if note.is_own:
-            # A full span may have evicted the ids, and `identify()` may have come since the span began.
-            if state.stamp is not note.stamp or span.dropped_attributes:
-                _stamp_again(span, state, note)
-            return
 
-        integration = native.integration_of(scope_of(span))
-        note.policy = outgoing.policy_of(span, state, is_native=integration is not None)
-        note.has_policy = True
-        # A library that traces itself may have written ids of its own over the request's.
-        if integration is not None or state.stamp is not note.stamp or span.dropped_attributes:
-            _stamp_again(span, state, note)
-        if integration is None:
-            dedupe.note_other_tracers_span(span, note)
-        else:
-            dedupe.demote_if_repeated(span, note)
+def on_ending(span: Span) -> None:
+    """Bring the stamp up to date, and fit another tracer's span in. Call it under a guard."""
+    note: SpanNote | None = otel_spans.note_of(span)
+    if note is None or note.state is None:
+        if (integration := native.integration_of(scope_of(span))) is not None:
             native.normalize(span, integration)
-        note.operation = None
+        return
+    state, note.state = note.state, None
+    if note.is_own:
+        # A full span may have evicted the ids, and `identify()` may have come since the span began.
+        if state.stamp is not note.stamp or span.dropped_attributes:
+            _stamp_again(span, state, note)
+        return
 
-    def on_end(self, span: ReadableSpan) -> None:
-        if not otel_spans.HAS_ENDING_HOOK:
-            self.on_ending(span)  # type: ignore[arg-type]
+    integration = native.integration_of(scope_of(span))
+    note.policy = outgoing.policy_of(span, state, is_native=integration is not None)
+    note.has_policy = True
+    # A library that traces itself may have written ids of its own over the request's.
+    if integration is not None or state.stamp is not note.stamp or span.dropped_attributes:
+        _stamp_again(span, state, note)
+    if integration is None:
+        dedupe.note_other_tracers_span(span, note)
+    else:
+        dedupe.demote_if_repeated(span, note)
+        native.normalize(span, integration)
+    note.operation = None
 
 
 def _stamp_again(span: Span, state: State, note: SpanNote) -> None:

@@ -3,6 +3,7 @@
 from abc import ABCMeta
 from collections.abc import Callable
 from functools import lru_cache, wraps
+from types import ModuleType
 from typing import Any, Literal
 
 from bagtag.compat.patching import Patches
@@ -21,6 +22,22 @@ def install(patches: Patches) -> None:
     patches.replace("queue:Queue.put", noting_puts)
     patches.replace("queue:Queue.get", noting_gets)
     patches.replace("queue:SimpleQueue", _subclass_that_notes)
+    patches.replace("concurrent.futures.thread:queue", _ModuleForPools)
+
+
+class _ModuleForPools:
+    """`queue`, as thread pools see it. Each of their jobs brings its request, so their queues need no log."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    @property
+    def SimpleQueue(self) -> Any:
+        current = self._module.SimpleQueue  # gevent may have replaced it since.
+        return getattr(current, "bagtag_original", current)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
 
 
 @lru_cache(maxsize=256)
@@ -85,6 +102,7 @@ def _subclass_that_notes(original: Any) -> type:
     attributes = {
         "__module__": "queue",
         "__doc__": original.__doc__,
+        "bagtag_original": original,
         "put": noting_puts(original.put),
         "put_nowait": noting_puts(original.put_nowait),
         "get": noting_gets(original.get),

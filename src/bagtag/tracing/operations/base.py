@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode
+from opentelemetry.context import Context
+from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanKind, StatusCode
 from opentelemetry.util.types import AttributeValue
 
-from bagtag import names
+from bagtag import names, runtime
 from bagtag.compat import otel_spans
 from bagtag.context.streams import OnChunk
 from bagtag.guard import Guard
@@ -26,11 +28,14 @@ ending = Guard("ending a span")
 _recording = Guard("recording content")
 
 
-class SpanStart(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class SpanStart:
+    """Many spans share one, so its attributes must not be changed."""
+
     name: str
     kind: SpanKind
     attributes: Attributes
-    """The few that a sampler sees. The SDK checks and copies each, so the rest are set afterwards."""
+    """The few that a sampler sees. The rest are set once the span is known to be sampled."""
 
 
 class Operation(ABC):
@@ -53,6 +58,8 @@ class Operation(ABC):
     policy: Policy
     instruments: Instruments | None = None
     """`None` while metrics are off."""
+    first_attributes: Attributes | None = None
+    """While its span is starting: what `stamping` is to put on it, ahead of any other processor."""
 
     # For the integration to set.
     detail: Any = None
@@ -66,6 +73,8 @@ class Operation(ABC):
     """The names of the metrics that the library records itself. Steps inherit them from their run."""
 
     _error_type: str | None = None
+    _set: Callable[[Mapping[str, AttributeValue]], object]
+    """Sets attributes on its span. Only a sampled operation may call it."""
 
     @property
     def records_content(self) -> bool:
@@ -107,8 +116,24 @@ class Operation(ABC):
     @abstractmethod
     def _end(self, result: Any) -> None: ...
 
-    def _set(self, attributes: Mapping[str, AttributeValue]) -> None:
-        otel_spans.set_attributes(self.span, attributes)
+    def _start_span(self, start: SpanStart, parent: Context, links: tuple[Link, ...] = ()) -> Span:
+        """`parent` must hold this operation."""
+        current = runtime.current
+        # The SDK checks and copies the attributes that it is given, which adds a third to a span's start.
+        if current.sampler_reads_attributes:
+            for_sampler, self.first_attributes = start.attributes.copy(), {}
+        else:
+            for_sampler, self.first_attributes = None, start.attributes
+        try:
+            span = self.span = current.tracer.start_span(start.name, parent, start.kind, for_sampler, links)
+        finally:
+            unwritten, self.first_attributes = self.first_attributes, None
+        if span.is_recording():
+            self.sampled = True
+            self._set = otel_spans.writer_for(span)
+            if unwritten:  # The provider has no processor of bagtag's.
+                self._set(unwritten)
+        return span
 
     def _set_content(
         self, name: str, encode: Callable[[T, Policy, int], str | None], source: T | None

@@ -5,7 +5,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from time import perf_counter
 from typing import Any
 
@@ -13,7 +13,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Link, NonRecordingSpan, SpanKind
 
-from bagtag import names, runtime
+from bagtag import names
 from bagtag.compat import otel_context, otel_spans
 from bagtag.compat.otel_context import SPAN_KEY
 from bagtag.context.model import RequestContext
@@ -40,6 +40,9 @@ _KINDS = {
 }
 _MAX_REPLIES = 16
 
+_Metric = tuple[str, Attributes]
+"""A metric's name and labels."""
+
 
 class Run(Operation):
     outcome: str = errors.COMPLETED
@@ -51,11 +54,13 @@ class Run(Operation):
 
     _question: Content | None = None
     _finished = False
-    _metric: tuple[str, Attributes] | None = None
+    _metric: _Metric | None = None
 
     def __init__(self, info: RunInfo, subject: object = None, *, span: bool | SpanStart = True) -> None:
         """With `span=False` it only has a context. A step that is a run of its own gives its `SpanStart`."""
         self.subject = subject
+        self.managed_prompts: dict[int, object] = {}
+        """For an integration: the managed prompts that the run has formatted, by a hash of what they gave."""
         self._started = perf_counter()
         agent_id = usable_id(info.name if info.agent_id is None else info.agent_id)
         self._run = run = RunScope(
@@ -79,6 +84,7 @@ class Run(Operation):
         else:
             self.policy = policy.decide(run.context)
         self.instruments = metrics.instruments() if outer is None else outer.instruments
+        otel_context.put(run.otel, OPERATION_KEY, self)
         run.enter()
 
         if span is False:
@@ -86,17 +92,11 @@ class Run(Operation):
             if outer is not None:
                 self.sampled, self.traced_elsewhere = outer.sampled, outer.traced_elsewhere
                 self.own_metrics = outer.own_metrics
-            otel_context.put(run.otel, OPERATION_KEY, self)
             return
         if span is True:
-            operation, name_attribute, metric = _KINDS[info.kind]
-            name = conventions.text(info.name) or info.kind
-            attributes: Attributes = {names.OPERATION: operation, name_attribute: name}
-            span = SpanStart(f"{operation} {name}", SpanKind.INTERNAL, attributes)
-            # The name of one call may hold an id, which must not become a label.
-            self._metric = (metric, {names.OPERATION: operation, name_attribute: agent_id or name})
+            span, self._metric = _start_and_metric(info.kind, conventions.text(info.name), agent_id)
         with starting:  # Someone's span processor may raise. The run still has its context.
-            self._start_span(span, info)
+            self._begin_span(span, info)
             if self.sampled:
                 self._describe(info, is_nested=outer is not None)
 
@@ -152,19 +152,15 @@ class Run(Operation):
         """For a run whose carrier goes to a server, and so must hold only what the caller put there."""
         self._run.forget_carriers()
 
-    def _start_span(self, start: SpanStart, info: RunInfo) -> None:
-        parent = self._run.otel
-        links: tuple[Link, ...] = ()
+    def _begin_span(self, start: SpanStart, info: RunInfo) -> None:
         paused_span = info.pause and info.pause.span
-        if paused_span is not None:
-            links = (Link(paused_span),)
+        if paused_span is None:
+            span = self._start_span(start, self._run.otel)
+        else:
             parent = self._parent_of_resume(NonRecordingSpan(paused_span))
-        self.span = runtime.current.tracer.start_span(
-            start.name, parent, start.kind, start.attributes.copy(), links
-        )
-        self.current_span = self.span
-        self.sampled = self.span.is_recording()
-        self._run.set_span(self.span, {OPERATION_KEY: self})
+            span = self._start_span(start, parent, (Link(paused_span),))
+        self.current_span = span
+        self._run.set_span(span)
 
     def _parent_of_resume(self, paused: NonRecordingSpan) -> Context:
         """A resume with no trace of its own goes on in the paused trace, unless someone else resumes.
@@ -226,6 +222,16 @@ class Run(Operation):
             whole = outcome in (errors.COMPLETED, errors.INTERRUPTED)
             self._set_content(names.OUTPUT_MESSAGES, partial(_encode_output, whole=whole), self.output)
             self._set_content(names.PAUSE_QUESTION, encode_content, self._question)
+
+
+@lru_cache(maxsize=256)
+def _start_and_metric(kind: str, name: str | None, agent_id: str | None) -> tuple[SpanStart, _Metric]:
+    operation, name_attribute, metric = _KINDS[kind]
+    name = name or kind
+    attributes: Attributes = {names.OPERATION: operation, name_attribute: name}
+    # The name of one call may hold an id, which must not become a label.
+    labels: Attributes = {names.OPERATION: operation, name_attribute: agent_id or name}
+    return SpanStart(f"{operation} {name}", SpanKind.INTERNAL, attributes), (metric, labels)
 
 
 def _encode_input(given: Messages | Content, policy: Policy, limit: int) -> str | None:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import Token
-from functools import partial
+from functools import lru_cache, partial
 from time import perf_counter
 from typing import Any, TypedDict, Unpack
 
@@ -12,9 +12,9 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.util.types import AttributeValue
 
-from bagtag import names, runtime
-from bagtag.compat import otel_context, otel_spans
-from bagtag.compat.otel_context import OTEL, SPAN_KEY
+from bagtag import names
+from bagtag.compat import otel_spans
+from bagtag.compat.otel_context import OTEL, SPAN_KEY, put
 from bagtag.context.scope import Scope, Visit, active
 from bagtag.tracing import errors, metrics
 from bagtag.tracing.current import ADOPTER, OPERATION_KEY, SpanNote, policy_for
@@ -81,7 +81,8 @@ class Step(Operation):
             self.instruments, self.own_metrics = run.instruments, run.own_metrics
             traced_elsewhere = traced_elsewhere or run.traced_elsewhere
 
-        otel = self._otel = otel_context.with_values(OTEL.get(), {OPERATION_KEY: self})
+        otel = self._otel = Context(OTEL.get())
+        put(otel, OPERATION_KEY, self)
         # Someone's span processor may raise, and the step must still be able to end.
         with starting:
             if span is not None:
@@ -89,14 +90,12 @@ class Step(Operation):
             elif traced_elsewhere or (run is not None and not run.sampled):
                 pass
             elif self._own_run is not None:
-                self.span = self._own_run.span
+                self.span, self.sampled = self._own_run.span, True
+                self._set = otel_spans.writer_for(self.span)
             else:
-                tracer = runtime.current.tracer
-                self.span = tracer.start_span(start.name, otel, start.kind, start.attributes.copy())
+                put(otel, SPAN_KEY, self._start_span(start, otel))
                 self._owns_span = True
-                otel_context.put(otel, SPAN_KEY, self.span)
-            if self.span.is_recording():
-                self.sampled = True
+            if self.sampled:
                 self.policy = policy_for(state)
                 self._describe_start()
         if span is None:
@@ -108,9 +107,10 @@ class Step(Operation):
         """Put the rest of what is known at the start on the span, which is sampled."""
 
     def _adopt(self, span: Span, start: SpanStart) -> None:
-        self.span = span
+        self.span, self.sampled = span, span.is_recording()
         self._otel = None
         self._adopted = {}
+        self._set = partial(_set_and_note, span, self._adopted)
         self._set(start.attributes)
         # With no provider, every library is handed one shared span.
         if span.get_span_context().is_valid:
@@ -149,11 +149,6 @@ class Step(Operation):
 
     def entered(self) -> AbstractContextManager[object]:
         return nullcontext() if self._otel is None else Visit(self._scope, self._otel)
-
-    def _set(self, attributes: Mapping[str, AttributeValue]) -> None:
-        if self._adopted is not None:
-            self._adopted.update(attributes)
-        otel_spans.set_attributes(self.span, attributes)
 
     def _end(self, result: Any) -> None:
         self._restore_span()
@@ -217,13 +212,23 @@ class Step(Operation):
         """Record this kind of step's metrics, if it has any."""
 
 
+def _set_and_note(span: Span, written: Attributes, attributes: Mapping[str, AttributeValue]) -> None:
+    written.update(attributes)
+    otel_spans.set_attributes(span, attributes)
+
+
 class NodeStep(Step):
     def __init__(self, node: Node, **placement: Unpack[Placement]) -> None:
         self._node = node
-        self._start(SpanStart(f"node {node.name}", SpanKind.INTERNAL, {}), **placement)
+        self._start(_node_start(node.name), **placement)
 
     def _describe_start(self) -> None:
         self._set(node_attributes(self._node))
+
+
+@lru_cache(maxsize=256)
+def _node_start(name: str) -> SpanStart:
+    return SpanStart(f"node {name}", SpanKind.INTERNAL, {})
 
 
 def node_attributes(node: Node) -> Attributes:

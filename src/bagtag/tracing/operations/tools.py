@@ -1,6 +1,7 @@
 """Tool calls and retrievals."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import islice
 from typing import Any, Unpack
 
@@ -25,11 +26,10 @@ class ToolExecution(Step):
     """Its record is a `ToolResult`."""
 
     def __init__(self, call: ToolCall, **placement: Unpack[Placement]) -> None:
-        tool = conventions.text(call.name) or "unknown"
-        self._labels: Attributes = {names.OPERATION: "execute_tool", names.TOOL_NAME: tool}
-        name = f"execute_tool {call.span_name or tool}"
+        start = _tool_start(conventions.text(call.name) or "unknown", call.span_name)
+        self._labels = start.attributes
         self._call = call
-        self._start(SpanStart(name, SpanKind.INTERNAL, self._labels), **placement)
+        self._start(start, **placement)
         del self._call
 
     def _describe_start(self) -> None:
@@ -53,6 +53,12 @@ class ToolExecution(Step):
 
     def _measure(self, instruments: metrics.Instruments, record: Any, error_type: str | None) -> None:
         instruments.record_duration(self, names.TOOL_DURATION_METRIC, self._labels, self._started, error_type)
+
+
+@lru_cache(maxsize=256)
+def _tool_start(tool: str, span_name: str | None) -> SpanStart:
+    attributes: Attributes = {names.OPERATION: "execute_tool", names.TOOL_NAME: tool}
+    return SpanStart(f"execute_tool {span_name or tool}", SpanKind.INTERNAL, attributes)
 
 
 def _encode_arguments(arguments: Content, policy: Policy, limit: int) -> str | None:

@@ -232,7 +232,9 @@ class LangfuseSink(Sink):
         return super().pending + self.late.count
 
     def request_finished(self, now: float) -> None:
-        if self.router is not None and self.router.is_by_tenant:
+        if self.router is None:
+            return  # It has nothing to send, as in any program that does not use Langfuse.
+        if self.router.is_by_tenant:
             self.late.finish_current_request()
         super().request_finished(now)
 

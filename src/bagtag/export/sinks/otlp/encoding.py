@@ -8,6 +8,7 @@ many spans share is serialised once, and a request is made by joining spans with
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from struct import Struct
 from typing import Any, NamedTuple
 
 from opentelemetry.proto.trace.v1 import trace_pb2
@@ -24,13 +25,18 @@ from bagtag.export.sinks.otlp.attributes import AttributeCache, add_attributes, 
 _Message = trace_pb2.Span
 
 _KINDS = {kind: _Message.SpanKind.Value(f"SPAN_KIND_{kind.name}") for kind in SpanKind}
+_CODES = {code: trace_pb2.Status.StatusCode.Value(f"STATUS_CODE_{code.name}") for code in StatusCode}
 _LOCAL = trace_pb2.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK
 _REMOTE = _LOCAL | trace_pb2.SPAN_FLAGS_CONTEXT_IS_REMOTE_MASK
-_NO_STATUS = _Message(status=trace_pb2.Status()).SerializeToString()
 
 # Each is a field's number, shifted, with the wire type that says that a length follows.
 _RESOURCE_SPANS_TAG = b"\x0a"
 _SCOPE_SPANS_TAG = _SPANS_TAG = b"\x12"
+
+# The fields that differ in every span all have a fixed size. The tags of ids include their length.
+_TRACE_ID_TAG, _SPAN_ID_TAG, _PARENT_ID_TAG = b"\x0a\x10", b"\x12\x08", b"\x22\x08"
+_START_TAG, _END_TAG = b"\x39", b"\x41"
+_IDS_AND_TIMES = Struct("<2s16s2s8scQcQ")
 
 _MAX_CACHED = 4096
 _CUT_MARK = " [cut]"
@@ -113,26 +119,32 @@ def _field_header(tag: bytes, length: int) -> bytes:
 
 def _span_fields(span: ReadableSpan, parent: SpanContext | None, longest: int | None = None) -> bytes:
     """All of a span but its attributes, with no text longer than `longest`."""
-    context = span.context
-    message = _Message()
-    message.trace_id = context.trace_id.to_bytes(16)
-    message.span_id = context.span_id.to_bytes(8)
-    message.name = valid_text(span.name)[:longest]
-    message.kind = _KINDS[span.kind]
-    message.start_time_unix_nano = int(span.start_time or 0)
-    message.end_time_unix_nano = int(span.end_time or 0)
-    message.flags = _flags(parent)
+    context, status = span.context, span.status
+    ids = _IDS_AND_TIMES.pack(
+        *(_TRACE_ID_TAG, context.trace_id.to_bytes(16), _SPAN_ID_TAG, context.span_id.to_bytes(8)),
+        *(_START_TAG, int(span.start_time or 0), _END_TAG, int(span.end_time or 0)),
+    )
     if parent is not None:
-        message.parent_span_id = parent.span_id.to_bytes(8)
+        ids += _PARENT_ID_TAG + parent.span_id.to_bytes(8)
+    name = span.name if longest is None else valid_text(span.name)[:longest]
+    common = _common_fields(name, span.kind, parent is not None and parent.is_remote)
+    if status.is_unset and not context.trace_state and has_only_attributes(span):
+        return ids + common
+
+    message = _Message()
     if context.trace_state:
         message.trace_state = context.trace_state.to_header()
-    if not has_only_attributes(span):
-        _add_events_and_links(message, span, longest)
-    status = span.status
-    if status.status_code is StatusCode.UNSET:
-        return message.SerializeToString() + _NO_STATUS
-    message.status.code = status.status_code.value
-    message.status.message = valid_text(status.description or "")[:longest]
+    if not status.is_unset:
+        message.status.code = _CODES[status.status_code]
+        message.status.message = valid_text(status.description or "")[:longest]
+    _add_events_and_links(message, span, longest)
+    return ids + common + message.SerializeToString()
+
+
+@lru_cache(maxsize=_MAX_CACHED)
+def _common_fields(name: str, kind: SpanKind, parent_is_remote: bool) -> bytes:
+    flags = _REMOTE if parent_is_remote else _LOCAL
+    message = _Message(name=valid_text(name), kind=_KINDS[kind], flags=flags, status=trace_pb2.Status())
     return message.SerializeToString()
 
 
@@ -152,13 +164,9 @@ def _add_events_and_links(message: trace_pb2.Span, span: ReadableSpan, longest: 
             trace_id=link.context.trace_id.to_bytes(16),
             span_id=link.context.span_id.to_bytes(8),
             dropped_attributes_count=link.dropped_attributes,
-            flags=_flags(link.context),
+            flags=_REMOTE if link.context.is_remote else _LOCAL,
         )
         add_attributes(added_link.attributes, _cut(link.attributes, longest))
-
-
-def _flags(context: SpanContext | None) -> int:
-    return _REMOTE if context is not None and context.is_remote else _LOCAL
 
 
 def _resource(resource: Resource) -> bytes:

@@ -1,7 +1,6 @@
 """The sink for the `OTEL_EXPORTER_OTLP_*` variables."""
 
 from collections.abc import Callable
-from functools import partial
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any, Protocol
@@ -46,7 +45,6 @@ class OtlpSink(Sink):
         takes_large_spans = settings.protocol == "http" and prepare is None
         self._encoder = Encoder(_MAX_HTTP_SPAN_BYTES if takes_large_spans else MAX_BATCH_BYTES)
         self._queue = self.new_queue(self._send)
-        self._add = partial(self._queue.add_lazily, prepare=self._encode)
         self._transport: Transport | None = None
 
     def hooks(self, provider: ProviderInfo) -> Hooks | None:
@@ -73,6 +71,9 @@ class OtlpSink(Sink):
             module = import_module(f"bagtag.export.sinks.otlp.{self._settings.protocol}_transport")
             self._transport = module.open_transport(self._settings, self._credentials)
         return self._transport
+
+    def _add(self, span: ReadableSpan) -> None:
+        self._queue.add_lazily(span, self._encode)
 
     def _encode(self, span: ReadableSpan) -> tuple[EncodedSpan, int]:
         if self._prepare is not None:

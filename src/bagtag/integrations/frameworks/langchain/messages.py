@@ -1,6 +1,6 @@
 """LangChain's messages, and a run's input and output, in the conventions' terms."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from operator import add
 from typing import Any
@@ -8,20 +8,26 @@ from typing import Any
 from langchain_core.messages import BaseMessage, ToolMessage, convert_to_messages
 
 from bagtag.integrations.frameworks.model_apis import blocks
-from bagtag.integrations.frameworks.model_apis.fields import items, text
+from bagtag.integrations.frameworks.model_apis.fields import text
 from bagtag.tracing.records import Message, Messages, Part, Reasoning, ToolCallPart, ToolResultPart
 
 _ROLES = {"human": "user", "ai": "assistant", "developer": "system", "function": "tool"}
 _SPEAKERS = frozenset({*_ROLES, *_ROLES.values()})
 
 
-def read_message(given: object) -> Iterator[Message]:
+def read_message(given: object) -> list[Message]:
     """A message, or anything that LangChain takes for one: text, a pair or a dict."""
     message = _as_message(given)
-    if isinstance(message, ToolMessage):
-        yield Message("tool", [ToolResultPart(message.tool_call_id, blocks.tool_result(message.content))])
-    elif message is not None and message.type != "remove":
-        yield Message(_role(message), parts_of(message))
+    if message is None:
+        return []
+    fields = message.__dict__
+    if "tool_call_id" in fields and isinstance(message, ToolMessage):
+        return [
+            Message("tool", [ToolResultPart(fields["tool_call_id"], blocks.tool_result(fields["content"]))])
+        ]
+    if fields["type"] == "remove":
+        return []
+    return [Message(_role(message), parts_of(message))]
 
 
 def _as_message(given: Any) -> BaseMessage | None:
@@ -34,27 +40,32 @@ def _as_message(given: Any) -> BaseMessage | None:
 
 
 def _role(message: BaseMessage) -> str:
-    role = message.__dict__.get("role") or message.type.removesuffix("MessageChunk").lower()
+    fields = message.__dict__
+    role: str = fields.get("role") or fields["type"].removesuffix("MessageChunk").lower()
     return _ROLES.get(role, role)
 
 
 def parts_of(message: BaseMessage) -> list[Part]:
-    fields, extra = message.__dict__, message.additional_kwargs
-    parts = blocks.parts(message.content or extra.get("refusal"))
-    if not any(isinstance(part, Reasoning) for part in parts):
+    fields = message.__dict__
+    extra = fields["additional_kwargs"]
+    parts = blocks.parts(fields["content"] or extra.get("refusal") or "")
+    if extra and not any(isinstance(part, Reasoning) for part in parts):
         if thought := text(extra, "reasoning_content"):
             parts.insert(0, Reasoning(thought))
         elif isinstance(extra.get("reasoning"), dict):
             parts[:0] = blocks.parts([extra["reasoning"]])
+
     # A stream's chunks have the arguments as the model wrote them, where LangChain would mend broken JSON.
-    calls = fields.get("tool_call_chunks") or [
-        *items(fields, "tool_calls"),
-        *items(fields, "invalid_tool_calls"),
-    ]
-    # Most providers leave each call in the content as well.
-    ids = {call.get("id") for call in calls}
-    parts = [part for part in parts if not (isinstance(part, ToolCallPart) and part.id in ids)]
-    return parts + [ToolCallPart(call.get("id"), text(call, "name"), call.get("args")) for call in calls]
+    calls = fields.get("tool_call_chunks")
+    if not calls:
+        calls = [*(fields.get("tool_calls") or ()), *(fields.get("invalid_tool_calls") or ())]
+    if calls and parts:
+        # Most providers leave each call in the content as well.
+        ids = {call.get("id") for call in calls}
+        parts = [part for part in parts if not (isinstance(part, ToolCallPart) and part.id in ids)]
+    for call in calls:
+        parts.append(ToolCallPart(call.get("id"), call.get("name") or "", call.get("args")))
+    return parts
 
 
 def joined(chunks: Sequence[Any]) -> Any:

@@ -6,7 +6,6 @@ the run remembers what each such template gave, and a model call that is sent th
 
 from collections.abc import Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from bagtag.compat.patching import Patches
 from bagtag.guard import Guard
@@ -19,7 +18,6 @@ from bagtag.tracing.wrappers import Args, Kwargs
 _KEY = "langfuse_prompt"
 _TEMPLATES = "langchain_core.prompts.base"
 _guard = Guard("noting a managed prompt")
-_prompts_by_run: WeakKeyDictionary[Run, dict[int, object]] = WeakKeyDictionary()
 
 
 def install(patches: Patches) -> None:
@@ -37,7 +35,7 @@ class _Formatting:
     def end(self, error: BaseException | None = None, result: Any = None) -> None:
         if result is not None:
             with _guard:
-                _prompts_by_run.setdefault(self._run, {})[_fingerprint(result.to_messages())] = self._prompt
+                self._run.managed_prompts[_fingerprint(result.to_messages())] = self._prompt
 
 
 def _begin(template: Any, args: Args, kwargs: Kwargs) -> _Formatting | None:
@@ -55,9 +53,9 @@ def _fingerprint(messages: Sequence[Any]) -> int:
 def link(run: Run | None, request: ModelRequest, metadata: Mapping[str, Any]) -> None:
     """Name the managed prompt in `request`, if a template or the call's own `metadata` has one."""
     prompt = metadata.get(_KEY)
-    if run is not None and run in _prompts_by_run and request.messages is not None:
+    if run is not None and run.managed_prompts and request.messages is not None:
         sent = request.messages.items
-        prompt = _prompts_by_run[run].get(_fingerprint(sent() if callable(sent) else sent), prompt)
+        prompt = run.managed_prompts.get(_fingerprint(sent() if callable(sent) else sent), prompt)
     # A fallback is the application's own text, used when the managed prompt could not be fetched.
     if prompt is not None and not get(prompt, "is_fallback"):
         request.prompt_name, request.prompt_version = get(prompt, "name"), get(prompt, "version")

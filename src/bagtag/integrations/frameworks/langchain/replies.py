@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
+from types import FrameType
 from typing import Any
 
+from bagtag.compat.cpython import calling_frame
 from bagtag.context.streams import OnChunk
 from bagtag.integrations.frameworks.langchain import messages, tools
 from bagtag.integrations.frameworks.langchain.usage import Counts, read_streamed_usage, read_usage, unrepeated
@@ -18,6 +20,7 @@ Metadata = dict[str, Any]
 
 _FINISH_KEYS = ("normalized_finish_reason", "done_reason", "finish_reason", "stop_reason", "stopReason")
 _MADE_UP_IDS = ("lc_", "run-")
+_COLLECTORS = ("BaseChatModel._generate_with_cache", "BaseChatModel._agenerate_with_cache")
 
 
 class Reply:
@@ -47,13 +50,16 @@ class Reply:
 
     def listen_to(self, manager: Any) -> None:
         """A model may stream within `invoke`, and then tells only its run manager of each chunk."""
-        cls, keep = type(manager), self._announced.append
+        cls = type(manager)
         announce = cls.on_llm_new_token
 
         def on_llm_new_token(token: Any = "", *, chunk: Any = None, **kwargs: Any) -> Any:
-            keep(chunk)
-            if not self._has_begun:
-                self._begins_with(getattr(chunk, "message", token))
+            if chunk is not None:
+                self._announced.append(chunk)
+            is_first = not self._has_begun and self._begins_with(getattr(chunk, "message", token))
+            if is_first and (chunks := _langchains_own_list(calling_frame(1))) is not None:
+                self._announced = chunks
+                vars(manager).pop("on_llm_new_token", None)
             return announce(manager, token, chunk=chunk, **kwargs)
 
         def on_stream_event(event: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +95,7 @@ class Reply:
         # OpenAI's client raises when a structured reply is cut short, and the tokens were billed.
         if (completion := get(self._call.error, "completion")) is not None:
             return chat.read_response(completion)
-        chunks = self._yielded or [get(chunk, "message") or chunk.text for chunk in self._announced if chunk]
+        chunks = self._yielded or [get(chunk, "message") or chunk.text for chunk in self._announced]
         if not chunks:
             return ModelResponse()
         metadata, counts = self._read_chunks()
@@ -107,7 +113,7 @@ class Reply:
         """The latest metadata, and each chunk's usage. LangChain adds up even a repeated chunk."""
         metadata = self.dropped.copy()
         chunks = []
-        for generation in filter(None, self._announced):
+        for generation in self._announced:
             fields = generation.__dict__
             if fields["generation_info"]:
                 metadata |= fields["generation_info"]
@@ -126,33 +132,40 @@ class Reply:
 
     def _read_result(self, result: Any) -> ModelResponse:
         streamed, counts = self._read_chunks() if self._announced else (self.dropped, [])
-        response = ModelResponse()
+        response = None
         said: list[Any] = []
         reasons: list[str | None] = []
         for generation in _generations(result):
-            message = generation.__dict__.get("message")
-            own = {} if message is None else message.response_metadata
-            metadata = {**(generation.generation_info or {}), **own, **streamed}
-            if not said:  # Each choice has the details and the usage of the whole request.
+            fields = generation.__dict__
+            message = fields.get("message")
+            of_message = {} if message is None else message.__dict__
+            metadata = {
+                **(fields["generation_info"] or {}),
+                **of_message.get("response_metadata", {}),
+                **streamed,
+            }
+            if response is None:  # Each choice has the details and the usage of the whole request.
                 details = {**(result.llm_output or {}), **metadata}
-                response = _response(details, message)
+                response, first = _response(details, message), of_message
             said.append(generation.text if message is None else message)
-            reasons.append(_finish_reason(metadata, bool(getattr(message, "tool_calls", None))))
+            reasons.append(_finish_reason(metadata, bool(of_message.get("tool_calls"))))
+        if response is None:
+            return ModelResponse(usage=read_streamed_usage(counts), messages=list)
         response.finish_reasons = reasons
         response.messages = partial(map, _as_reply, said, reasons)
 
-        reported = getattr(said[0], "usage_metadata", None) if said else None
+        reported = first.get("usage_metadata")
         if counts and (not reported or len(unrepeated(counts)) < len(counts)):
             response.usage = read_streamed_usage(counts)
         elif reported:
             response.usage = read_usage(reported)
             response.from_cache = reported.get("total_cost") == 0  # This is how LangChain marks a cache hit.
-        elif said:
+        else:
             response.usage = openai_usage.read_usage(details.get("token_usage") or details.get("usage"))
 
         # An agent never passes on a tool call whose arguments are not JSON.
-        if said and self._call.request.node is not None:
-            for call in getattr(said[0], "invalid_tool_calls", ()):
+        if self._call.request.node is not None:
+            for call in first.get("invalid_tool_calls", ()):
                 tools.record_refusal(call, tools.INVALID_ARGUMENTS)
         return response
 
@@ -199,6 +212,14 @@ def _generations(result: Any) -> list[Any]:
     if generations and isinstance(generations[0], list):
         return [generation for group in generations for generation in group]
     return generations
+
+
+def _langchains_own_list(announcer: FrameType | None) -> list[Any] | None:
+    """When LangChain streams within `invoke`, it keeps the chunks itself, so nobody need listen for them."""
+    if announcer is None or announcer.f_code.co_qualname not in _COLLECTORS:
+        return None
+    chunks = announcer.f_locals.get("chunks")
+    return chunks if isinstance(chunks, list) else None
 
 
 def _holds_something(chunk: Any) -> bool:

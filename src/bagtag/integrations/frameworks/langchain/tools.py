@@ -48,7 +48,9 @@ def _begin_tool(tool: Any, args: Args, kwargs: Kwargs) -> ToolExecution:
         node=agent_node(run, kwargs.get("metadata")),
         span_name=run_name(kwargs),
     )
-    mistake = _STAND_INS.get(type(tool).__name__) if type(tool).__module__.startswith("langchain_") else None
+    mistake = _STAND_INS.get(type(tool).__name__)
+    if mistake is not None and not type(tool).__module__.startswith("langchain_"):
+        mistake = None
     if mistake == UNKNOWN_TOOL:
         call.name, call.arguments = given["requested_tool_name"], None
     execution = ToolExecution(

@@ -29,6 +29,8 @@ _NOT_SAID = frozenset({"cachePoint", "cache_point", "input_json_delta"})
 
 def parts(content: object) -> list[Part]:
     """A message's content, which is text or a list of blocks."""
+    if isinstance(content, str):
+        return [Text(content)] if content else []
     blocks = content if isinstance(content, (list, tuple)) else (content,)
     return [part for block in blocks for part in _parts_of(block)]
 
