@@ -1,4 +1,4 @@
-"""Measure what bagtag costs. With no arguments, every section runs, in about fifteen minutes."""
+"""Measure what bagtag costs. With no arguments, every section runs, in about half an hour."""
 
 import argparse
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 from benchmarks import calls, chart, features, lookup, peers, processes, profiling, report, targets
 from benchmarks.workloads import WORKLOADS
 
-SECTIONS = ("peers", "options", "chunks", "growth", "start-up", "queues", "calls", "lookup")
+SECTIONS = ("peers", "frameworks", "options", "chunks", "growth", "start-up", "queues", "calls", "lookup")
 
 
 def parse(arguments=None):
@@ -51,6 +51,7 @@ def main():
     texts = {"conditions": report.conditions()}
     measures = {
         "peers": partial(_compare, options, seconds),
+        "frameworks": partial(features.frameworks, seconds),
         "options": partial(features.options, seconds),
         "chunks": partial(targets.chunks, seconds),
         "growth": partial(targets.growth, seconds),

@@ -1,4 +1,4 @@
-"""What each option adds to a run, and what bagtag adds to a queue."""
+"""What each option adds to a run, and what bagtag adds to a queue and to a framework's own spans."""
 
 import asyncio
 import queue
@@ -16,7 +16,7 @@ from benchmarks import contenders
 from benchmarks.processes import Process, apart
 from benchmarks.report import table
 from benchmarks.rounds import estimate, interleave, minus, plus, typical
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import SELF_TRACING, WORKLOADS
 
 _EMAIL = re.compile(r"\b[\w.+-]+@[\w-]+\.[\w.]+")
 
@@ -45,15 +45,19 @@ OPTIONS = {
 }
 
 
-def _added_by_option(workload, seconds):
+def _added(workload, choices, seconds):
+    """For each of `choices`, the milliseconds over a plain SDK set-up's, with the export of both."""
     with ExitStack() as stack:
         processes = {}
-        for title, contender in {**OPTIONS, None: contenders.untraced}.items():
+        for title, contender in {**choices, None: contenders.untraced}.items():
             processes[title] = stack.enter_context(Process(contender, workload._replace(copies=2)))
             processes[title].warm_up()
         times = interleave({title: each.round for title, each in processes.items()}, seconds)
-        exports = {title: typical(processes[title].export, seconds / 20) for title in OPTIONS}
-    return {title: estimate(plus(minus(times[title], times[None]), exports[title])) for title in OPTIONS}
+        exports = {title: typical(each.export, seconds / 20) for title, each in processes.items()}
+    return {
+        title: estimate(plus(minus(times[title], times[None]), exports[title] - exports[None]))
+        for title in choices
+    }
 
 
 def _put_and_get(kind, seconds, calls=2000):
@@ -74,9 +78,18 @@ def _put_and_get(kind, seconds, calls=2000):
 
 
 def options(seconds):
-    small, large = (_added_by_option(WORKLOADS[name], seconds) for name in ("agent", "history"))
+    small, large = (_added(WORKLOADS[name], OPTIONS, seconds) for name in ("agent", "history"))
     rows = [[title, f"{small[title].value:.2f}", f"{large[title].value:.2f}"] for title in OPTIONS]
     return table(["Added to the agent's run, ms", "1 message", "100 messages"], rows)
+
+
+def frameworks(seconds):
+    choices = {"As deployed": contenders.ours, "Your exporter": contenders.ours_on_the_applications_exporter}
+    rows = [
+        [workload.title, *(f"{added:.2f}" for added in _added(workload, choices, seconds / 2).values())]
+        for workload in SELF_TRACING.values()
+    ]
+    return table(["Added to the framework's own spans, ms", *choices], rows)
 
 
 def queues(seconds):

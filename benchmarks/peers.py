@@ -81,7 +81,8 @@ def compare(name, content, seconds):
         enter(FLOOR, partial(contenders.floor, recorded[OURS].spans))
         enter(CONTROL, contenders.untraced)
         enter(UNTRACED, contenders.untraced)
-        times = interleave({label: each.round for label, each in processes.items()}, seconds, rest_slow=True)
+        rounds = {label: each.round for label, each in processes.items()}
+        times = interleave(rounds, seconds * workload.patience, rest_slow=True)
         exports = {label: typical(processes[label].export, seconds / 20) for label in tracers}
 
     untraced = times.pop(UNTRACED)

@@ -13,7 +13,7 @@ from langgraph.graph import START, StateGraph
 
 import bagtag
 from bagtag.cli.demo.models import Call, langchain_model, pydantic_ai_model
-from benchmarks import openai_workloads
+from benchmarks import openai_workloads, self_tracing_workloads
 from benchmarks.openai_workloads import QUESTION
 
 SCRIPT = (Call("track", order="7"), "Your parcel is {result}.")
@@ -37,6 +37,8 @@ class Workload(NamedTuple):
     """Whether the runs of a round are concurrent."""
     copies: int = 3
     """Of each contender's process. A long run needs more, as it adds little to a large time."""
+    patience: int = 1
+    """How many times the usual seconds its comparison takes, for the same reason."""
 
 
 @tool
@@ -140,16 +142,25 @@ def pydantic_stream(tokens):
 # Building a model loads its module, once for all the processes that are forked from this one.
 langchain_model(), pydantic_ai_model()
 
+_LONG = {"runs": 3, "copies": 5, "patience": 4}
+
 WORKLOADS = {
     "agent": Workload("Agent: 2 model calls, 1 tool", agent),
     "async": Workload("The same, async", async_agent),
     "history": Workload("The same, 100 messages", agent, 100),
     "graph": Workload("10-node graph", graph, 10),
-    "stream": Workload("500-token async stream", graph_stream, 500, runs=1, copies=5),
-    "sync-stream": Workload("500-token sync stream", sync_graph_stream, 500, runs=1, copies=5),
+    "stream": Workload("500-token async stream", graph_stream, 500, **_LONG),
+    "sync-stream": Workload("500-token sync stream", sync_graph_stream, 500, **_LONG),
     "pydantic-ai": Workload("PydanticAI: 2 model calls, 1 tool", pydantic_run),
     "openai": Workload("One call of the `openai` client", openai_workloads.direct_call, runs=8),
 }
+
+SELF_TRACING = {
+    "agent-framework": Workload("Microsoft Agent Framework", self_tracing_workloads.agent_framework_run),
+    "google-adk": Workload("Google ADK", self_tracing_workloads.google_adk_run),
+    "strands": Workload("Strands", self_tracing_workloads.strands_run),
+}
+"""These have no peer: they are compared with their own spans."""
 
 if find_spec("agents"):
     import agents
