@@ -1,7 +1,6 @@
 """The one place where bagtag's own faults stop, so that they never reach the application."""
 
 import logging
-from collections.abc import Callable
 from types import NoneType, TracebackType
 
 logger = logging.getLogger("bagtag")
@@ -32,7 +31,7 @@ class Guard:
         self._doing = doing
 
     # Entering does nothing, and a built-in does that without a Python frame.
-    __enter__: Callable[[], None] = staticmethod(NoneType)
+    __enter__: "staticmethod[[], None]" = staticmethod(NoneType)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

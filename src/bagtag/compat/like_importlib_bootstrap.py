@@ -52,9 +52,11 @@ def around_function(original: Any, wrapper: Wrapper, enabled: object) -> Callabl
 
 
 def around_method(original: Any, wrapper: Wrapper, enabled: object) -> Callable[..., Any]:
+    bind = original.__get__
+
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Other libraries' wrappers of a method learn its instance only by being bound.
-        bound = original.__get__(self, type(self))
+        bound = bind(self, type(self))
         try:
             return wrapper(bound, self, args, kwargs) if enabled else bound(*args, **kwargs)
         except BaseException:

@@ -140,9 +140,12 @@ class RequestContext(BaseModel):
     def _clean_tags(value: object, info: ValidationInfo) -> tuple[str, ...]:
         return values.clean_tags(value, limited=info.context is not _MERGED)
 
-    @field_validator("metadata", mode="plain", json_schema_input_type=dict[str, Any])
+    # With `mode="plain"`, pydantic would also call a Python function of its own at every dump.
+    @field_validator("metadata", mode="wrap")
     @staticmethod
-    def _clean_metadata(value: object, info: ValidationInfo) -> dict[str, Any]:
+    def _clean_metadata(
+        value: object, _: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> dict[str, Any]:
         return values.clean_metadata(value, limited=info.context is not _MERGED)
 
     @field_validator("created_at")

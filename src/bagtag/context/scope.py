@@ -77,7 +77,6 @@ class Scope:
     """The generator's block that was running when this scope was made current."""
     inner: Scope | None = None
     """For a generator's block, the scope that applies while the generator is at work."""
-    life = _OPEN
     _tokens: Tokens | None = None
     _outer_otel: Context | None = None
 
@@ -90,6 +89,7 @@ class Scope:
         inbound: bool = False,
         streaming_framework: str | None = None,
     ) -> None:
+        self.life = _OPEN
         self.state = state
         self.request = None if state is None else state.request
         """Who its work is for, as far as queues are concerned."""

@@ -28,6 +28,14 @@ def headers_for(state: State, host: str | None, own: Mapping[str, Any]) -> dict[
     return added
 
 
+def may_need_headers(state: State) -> bool:
+    """False if `headers_for` has nothing for any host, as by default, so that calls need not be followed."""
+    if runtime.current.settings.trust.hosts or state.context.call_id:
+        return True
+    request = inbound_of(state)
+    return request is not None and request.holds_received
+
+
 def _for_trusted_host(state: State, own: Mapping[str, Any]) -> dict[str, str]:
     added = {}
     if runtime.current.settings.trust.propagators and "traceparent" not in own:

@@ -2,7 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from opentelemetry.sdk.trace import ReadableSpan
 
@@ -19,7 +20,8 @@ class SharedIdError(Exception):
     """Unrelated callers have used the id, and the current user is not one of them."""
 
 
-class Target(NamedTuple):
+@dataclass(slots=True)
+class Target:
     """A span of the request."""
 
     trace_id: int
@@ -35,8 +37,10 @@ class Target(NamedTuple):
     def of(cls, trace_id: int, span_id: int, end: int, attributes: Mapping[str, Any]) -> Self:
         get = attributes.get
         is_run = names.RUN_MODE in attributes or names.OPERATION in attributes
-        users = get(names.USER_ID), get(names.PAUSED_USER_ID)
-        return cls(trace_id, span_id, end, is_run, *users, get(names.TENANT), get(ENVIRONMENT))
+        user_id, paused_user_id = get(names.USER_ID), get(names.PAUSED_USER_ID)
+        return cls(
+            trace_id, span_id, end, is_run, user_id, paused_user_id, get(names.TENANT), get(ENVIRONMENT)
+        )
 
 
 def choose(targets: Iterable[Target], user_id: str | None, tenant: object) -> Target | None:
@@ -109,4 +113,4 @@ def _give_trace(uses: dict[tuple[object, object], Target], trace_id: int, user_i
     for asker, known in list(uses.items()):
         if known.user_id is None and known.trace_id == trace_id:
             uses.pop(asker, None)
-            uses[user_id, tenant] = known._replace(user_id=user_id, tenant=tenant)
+            uses[user_id, tenant] = replace(known, user_id=user_id, tenant=tenant)

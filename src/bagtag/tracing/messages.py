@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from bagtag.tracing import conventions, json_text, media
@@ -67,13 +68,13 @@ def encode_history(history: Messages, policy: Policy, limit: int) -> str | None:
     if not entries:
         return None
     # Reading stops only past the limit, so a history that is within it has been read whole.
-    if sum(entry.size for entry in entries) <= limit:
-        encoded = dumps([entry.data for entry in entries])
+    if _size(entries) <= limit:
+        encoded = dumps(_data(entries))
         if len(encoded) <= limit:
             return encoded.decode()
 
     entries = _without_oldest(entries, limit)
-    if sum(entry.size for entry in entries) <= limit:
+    if _size(entries) <= limit:
         encoded = dumps(_with_gaps(entries, len(items)))
         if len(encoded) <= limit:
             return encoded.decode()
@@ -137,7 +138,7 @@ def _reason(reply: Message, whole: bool) -> str:
     """The schema wants a finish reason on each reply, and not every library gives one."""
     if not whole:
         return "error"
-    return "tool_call" if any(isinstance(part, ToolCallPart) for part in reply.parts) else "stop"
+    return "tool_call" if ToolCallPart in map(type, reply.parts) else "stop"
 
 
 def _read_system_prompt(history: Messages, items: Sequence[Any], policy: Policy, limit: int) -> list[_Entry]:
@@ -201,7 +202,7 @@ def _newest_first(history: Messages, items: Sequence[Any], first: int) -> Iterat
 
 def _is_question(message: Message) -> bool:
     """Some providers send a tool's result as the user's message."""
-    return message.role == "user" and not any(isinstance(part, ToolResultPart) for part in message.parts)
+    return message.role == "user" and ToolResultPart not in map(type, message.parts)
 
 
 def _copy(index: int, message: Message, policy: Policy, limit: int, rank: int = _OLDER) -> _Entry:
@@ -239,6 +240,14 @@ def _as_text(data: object) -> str:
     return "" if data is None else dumps(data).decode()
 
 
+def _size(entries: Iterable[_Entry]) -> int:
+    return sum(map(attrgetter("size"), entries))
+
+
+def _data(entries: Iterable[_Entry]) -> list[Data]:
+    return list(map(attrgetter("data"), entries))
+
+
 def _importance(entry: _Entry) -> tuple[int, int]:
     """Of several system messages the first matters most, and of any others the last."""
     return entry.rank, -entry.index if entry.rank == _SYSTEM else entry.index
@@ -247,11 +256,11 @@ def _importance(entry: _Entry) -> tuple[int, int]:
 def _without_oldest(entries: list[_Entry], limit: int) -> list[_Entry]:
     """Leave out the older messages that do not fit whole. They always get a quarter of the room."""
     needed = [entry for entry in entries if entry.rank != _OLDER]
-    if sum(entry.size for entry in needed) > limit:
+    if _size(needed) > limit:
         room = limit // 4
     else:
         gaps = 3 * len(dumps(_gap(10**6)))
-        room = max(limit - gaps - len(dumps([entry.data for entry in needed])), limit // 4)
+        room = max(limit - gaps - len(dumps(_data(needed))), limit // 4)
     # Reading stopped near the limit, so most of them usually fit, and only the rest are measured singly.
     older: deque[_Entry] = deque()
     estimate = 0
@@ -261,7 +270,7 @@ def _without_oldest(entries: list[_Entry], limit: int) -> list[_Entry]:
             if estimate > room:
                 break
             older.appendleft(entry)
-    size = len(dumps([entry.data for entry in older])) - 1
+    size = len(dumps(_data(older))) - 1
     while older and size > room:
         size -= len(dumps(older.popleft().data)) + 1
     kept = set(map(id, older))

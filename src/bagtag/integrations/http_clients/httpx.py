@@ -5,7 +5,7 @@ from typing import Any
 from bagtag.compat.patching import Patches
 from bagtag.context.scope import active_state
 from bagtag.context.state import State
-from bagtag.propagation.outbound import copy_of, guard, headers_for
+from bagtag.propagation.outbound import copy_of, guard, headers_for, may_need_headers
 
 
 def install(patches: Patches, module: str = "httpx") -> None:
@@ -15,7 +15,10 @@ def install(patches: Patches, module: str = "httpx") -> None:
 
 def _choose_transport(wrapped: Any, client: object, args: Any, kwargs: Any) -> Any:
     transport, state = wrapped(*args, **kwargs), active_state()
-    return transport if state is None else _InjectingTransport(transport, state)
+    with guard:
+        if state is not None and may_need_headers(state):
+            return _InjectingTransport(transport, state)
+    return transport
 
 
 class _InjectingTransport:

@@ -121,8 +121,14 @@ def _span_fields(span: ReadableSpan, parent: SpanContext | None, longest: int | 
     """All of a span but its attributes, with no text longer than `longest`."""
     context, status = span.context, span.status
     ids = _IDS_AND_TIMES.pack(
-        *(_TRACE_ID_TAG, context.trace_id.to_bytes(16), _SPAN_ID_TAG, context.span_id.to_bytes(8)),
-        *(_START_TAG, int(span.start_time or 0), _END_TAG, int(span.end_time or 0)),
+        _TRACE_ID_TAG,
+        context.trace_id.to_bytes(16),
+        _SPAN_ID_TAG,
+        context.span_id.to_bytes(8),
+        _START_TAG,
+        int(span.start_time or 0),
+        _END_TAG,
+        int(span.end_time or 0),
     )
     if parent is not None:
         ids += _PARENT_ID_TAG + parent.span_id.to_bytes(8)
