@@ -1,5 +1,6 @@
 """Writing to the local store, and asking questions of a small one and of a full one."""
 
+import os
 import random
 import subprocess
 import sys
@@ -108,23 +109,24 @@ def _measure(spans):
         search = partial(query.search, url=url)
 
         def command(*words):
-            arguments = [sys.executable, "-m", "bagtag", *words, "--url", url]
-            return partial(subprocess.run, arguments, capture_output=True, check=True)
+            arguments, variables = [sys.executable, "-m", "bagtag", *words], os.environ | {"BAGTAG_DB": url}
+            return partial(subprocess.run, arguments, capture_output=True, check=True, env=variables)
 
         calls = {
             "`query.lookup(id)`": partial(query.lookup, "req-1", url=url),
             "`query.session(id)`": partial(query.session, "s-3", url=url),
             "`query.search()`": search,
             "`query.search(user_id=...)`": partial(search, user_id="u-7"),
-            "`query.search(failed=True)`": partial(search, failed=True),
             "`query.search(tags=...)`, no match": partial(search, tags="absent"),
-            "`query.search(metadata=...)`, no match": partial(search, metadata={"tenant": "absent"}),
-            **{f'`query.usage("{key}")`': partial(query.usage, key, url=url) for key in _KEYS},
-            "`bagtag show ID`, the whole process": command("show", "req-1"),
-            "`bagtag show --session ID`, the whole process": command("show", "--session", "s-3"),
-            "`bagtag find --session ID`, the whole process": command("find", "--session", "s-3"),
-            "`bagtag usage --by tenant`, the whole process": command("usage", "--by", "tenant"),
-            "`bagtag usage --by session`, the whole process": command("usage", "--by", "session"),
+            '`query.usage("model")`': partial(query.usage, "model", url=url),
+            "`bagtag show ID`": command("show", "req-1"),
+            "`bagtag show ID --html`": command("show", "req-1", "--html", f"{url}.html"),
+            "`bagtag show --session ID`": command("show", "--session", "s-3"),
+            "`bagtag find --failed`": command("find", "--failed"),
+            "`bagtag usage --by tenant`": command("usage", "--by", "tenant"),
+            "`bagtag usage --by session`": command("usage", "--by", "session"),
+            "`bagtag feedback ID NAME=VALUE`": command("feedback", "req-1", "helpful=true"),
+            "`bagtag doctor`": command("doctor"),
         }
         times = interleave({title: partial(_waited, call) for title, call in calls.items()}, 0)
         figures = {f"{title}, ms": median(each.values()) for title, each in times.items()}
@@ -133,6 +135,7 @@ def _measure(spans):
         if sys.platform == "linux":
             peaks = [_peak_megabytes("usage", "--by", key, "--json", "--url", url) for key in _KEYS]
             figures["`bagtag usage`, the most memory by any key, MB"] = max(peaks)
+        figures["`bagtag forget --user ID`, ms"] = _waited(command("forget", "--user", "u-7", "--yes"))
     return figures
 
 

@@ -127,17 +127,19 @@ def detail(result):
 
 
 def summary(results):
-    rows = [
-        [
-            WORKLOADS[each.workload].title,
-            "on" if each.content else "off",
-            f"{each.added[OURS].value:.2f}",
-            f"{each.added[each.cheapest].value:.2f} {each.cheapest}",
-            f"{each.ratios[OURS]:.2f}",
-            f"{each.ratios[THROUGH_THEIRS].value:.2f}",
-            f"{each.ratios[FLOOR].value:.2f}",
-        ]
-        for each in results
-    ]
-    head = ["Workload", "Content", "bagtag, ms", "Cheapest peer, ms", "Ratio", "Your exporter", "Floor"]
-    return table(head, rows)
+    """One row for each workload. A cell has a figure for each setting of content that was measured."""
+    columns = {
+        "Ratio": lambda each: f"{each.ratios[OURS]:.2f}",
+        "bagtag, ms": lambda each: f"{each.added[OURS].value:.2f}",
+        "Peer, ms": lambda each: f"{each.added[each.cheapest].value:.2f}",
+        "Your exporter": lambda each: f"{each.ratios[THROUGH_THEIRS].value:.2f}",
+        "Floor": lambda each: f"{each.ratios[FLOOR].value:.2f}",
+    }
+    rows = []
+    for name in dict.fromkeys(each.workload for each in results):
+        its_results = [each for each in results if each.workload == name]
+        cells = [" / ".join(map(cell, its_results)) for cell in columns.values()]
+        peers = " / ".join(dict.fromkeys(each.cheapest for each in its_results))
+        rows.append([WORKLOADS[name].title, *cells, peers])
+    settings = " / ".join(dict.fromkeys("on" if each.content else "off" for each in results))
+    return table([f"Content {settings}", *columns, "Cheapest peer"], rows)

@@ -44,5 +44,5 @@ def write(texts, path=PAGE):
     page = path.read_text("utf-8")
     for name, text in texts.items():
         start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-        page = f"{page[: page.index(start)]}{start}\n\n{text}\n\n{page[page.index(end) :]}"
+        page = f"{page[: page.index(start)]}{start}\n{text}\n{page[page.index(end) :]}"
     path.write_text(page, "utf-8")
