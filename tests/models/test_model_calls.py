@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 from langchain_core.caches import InMemoryCache
 from langchain_core.embeddings import Embeddings
-from langchain_core.language_models import BaseChatModel
-from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.language_models import BaseChatModel, FakeListChatModel
+from langchain_core.messages import AIMessageChunk
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_openai import OpenAIEmbeddings
 from pydantic_ai import Agent, BinaryContent, Embedder
@@ -95,6 +97,31 @@ def test_running_totals_within_invoke(server, bagtag_spans):
     clients.langchain_model("openai", server.url, streaming=True).invoke("Hi")
     assert billed(bagtag_spans) == [("chat tiny", 120)]
     assert bagtag_spans[0].attributes["gen_ai.response.time_to_first_chunk"] > 0
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+@pytest.mark.parametrize("method", ["invoke", "ainvoke"])
+async def test_every_chunk_counts_when_langchain_streams_within_invoke(method, breaks, bagtag_spans):
+    class Chunked(FakeListChatModel):
+        def _stream(self, *args, **kwargs):
+            for written, word in enumerate(["On ", "its ", "way"], 1):
+                usage = {"input_tokens": 7, "output_tokens": written, "total_tokens": 7 + written}
+                yield ChatGenerationChunk(message=AIMessageChunk(word, usage_metadata=usage))
+            if breaks:
+                raise ConnectionError
+
+        async def _astream(self, *args, **kwargs):
+            for chunk in self._stream():
+                yield chunk
+
+    bagtag.setup(capture_content=True)
+    with pytest.raises(ConnectionError) if breaks else nullcontext():
+        reply = getattr(Chunked(responses=[]), method)("Where?", stream=True)
+        assert (await reply if method == "ainvoke" else reply).text == "On its way"
+    (span,) = bagtag_spans
+    assert "On its way" in span.attributes["gen_ai.output.messages"]
+    assert [span.attributes[f"gen_ai.usage.{kind}_tokens"] for kind in ("input", "output")] == [7, 3]
+    assert span.attributes["gen_ai.response.time_to_first_chunk"] > 0
 
 
 def test_a_model_that_wraps_another_is_not_billed_again(server, bagtag_spans):

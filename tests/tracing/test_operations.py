@@ -6,7 +6,13 @@ import threading
 
 import pytest
 from opentelemetry import context, trace
-from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
+from opentelemetry.sdk.trace import (
+    ConcurrentMultiSpanProcessor,
+    SpanLimits,
+    SpanProcessor,
+    TracerProvider,
+    sampling,
+)
 from opentelemetry.trace import StatusCode
 
 import bagtag
@@ -100,6 +106,28 @@ def test_a_sampler_sees_the_operation_provider_model_and_tool(bagtag_spans):
     with run(), chat(), tool():
         pass
     assert seen == [["invoke_agent", "support"], ["chat", "m-1", "openai"], ["execute_tool", "work"]]
+
+
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_the_applications_processor_sees_the_operation_and_the_user_at_the_start(concurrent, bagtag_spans):
+    seen = {}
+
+    class Watching(SpanProcessor):
+        def on_start(self, span, parent_context=None):
+            seen[span.name] = dict(span.attributes)
+
+    # One thread, so that its processors still take turns.
+    processors = ConcurrentMultiSpanProcessor(1) if concurrent else None
+    provider = TracerProvider(active_span_processor=processors, shutdown_on_exit=False)
+    provider.add_span_processor(Watching())
+    bagtag.setup(tracer_provider=provider)
+    with bagtag.request(user_id="ann"), run(), chat(), tool():
+        pass
+    assert [(each["gen_ai.operation.name"], each["user.id"]) for each in seen.values()] == [
+        ("invoke_agent", "ann"),
+        ("chat", "ann"),
+        ("execute_tool", "ann"),
+    ]
 
 
 def test_content_stays_valid_under_the_providers_length_limit(bagtag_spans):

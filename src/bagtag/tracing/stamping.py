@@ -14,7 +14,7 @@ from bagtag.compat.otel_spans import scope_of
 from bagtag.context.masking import masked
 from bagtag.context.model import RequestContext
 from bagtag.context.provenance import thread_is_generated
-from bagtag.context.scope import active_state, state_for
+from bagtag.context.scope import state_for
 from bagtag.context.state import State
 from bagtag.tracing import dedupe, native, outgoing
 from bagtag.tracing.current import OPERATION_KEY, SpanNote, operation_in
@@ -77,9 +77,10 @@ def on_start(span: Span, parent_context: Context | None) -> None:
     """Stamp a span that starts in a request. Call it under a guard."""
     note = SpanNote()
     operation: Any = None if parent_context is None else parent_context.get(OPERATION_KEY)
-    if operation is not None and operation.first_attributes is not None:
-        attributes, operation.first_attributes = operation.first_attributes, None
-        state, note.is_own = active_state(), True
+    if operation is not None and operation.to_stamp is not None:
+        state, attributes = operation.to_stamp
+        operation.to_stamp = None
+        note.is_own = True
     else:
         attributes = {}
         state, note.is_own = state_for(parent_context), scope_of(span) == names.SCOPE

@@ -12,6 +12,7 @@ from opentelemetry.util.types import AttributeValue
 
 from bagtag import names, runtime
 from bagtag.compat import otel_spans
+from bagtag.context.state import State
 from bagtag.context.streams import OnChunk
 from bagtag.guard import Guard
 from bagtag.tracing import errors, payloads
@@ -58,8 +59,8 @@ class Operation(ABC):
     policy: Policy
     instruments: Instruments | None = None
     """`None` while metrics are off."""
-    first_attributes: Attributes | None = None
-    """While its span is starting: what `stamping` is to put on it, ahead of any other processor."""
+    to_stamp: tuple[State | None, Attributes] | None = None
+    """While its span is starting: its request and first attributes, for `stamping` to take."""
 
     # For the integration to set.
     detail: Any = None
@@ -116,23 +117,25 @@ class Operation(ABC):
     @abstractmethod
     def _end(self, result: Any) -> None: ...
 
-    def _start_span(self, start: SpanStart, parent: Context, links: tuple[Link, ...] = ()) -> Span:
+    def _start_span(
+        self, start: SpanStart, parent: Context, state: State | None, links: tuple[Link, ...] = ()
+    ) -> Span:
         """`parent` must hold this operation."""
         current = runtime.current
         # The SDK checks and copies the attributes that it is given, which adds a third to a span's start.
         if current.sampler_reads_attributes:
-            for_sampler, self.first_attributes = start.attributes.copy(), {}
+            for_sampler, self.to_stamp = start.attributes.copy(), (state, {})
         else:
-            for_sampler, self.first_attributes = None, start.attributes
+            for_sampler, self.to_stamp = None, (state, start.attributes)
         try:
             span = self.span = current.tracer.start_span(start.name, parent, start.kind, for_sampler, links)
         finally:
-            unwritten, self.first_attributes = self.first_attributes, None
+            left, self.to_stamp = self.to_stamp, None
         if span.is_recording():
             self.sampled = True
             self._set = otel_spans.writer_for(span)
-            if unwritten:  # The provider has no processor of bagtag's.
-                self._set(unwritten)
+            if left is not None:  # The provider has no processor of bagtag's.
+                self._set(left[1])
         return span
 
     def _set_content(

@@ -155,10 +155,10 @@ class Run(Operation):
     def _begin_span(self, start: SpanStart, info: RunInfo) -> None:
         paused_span = info.pause and info.pause.span
         if paused_span is None:
-            span = self._start_span(start, self._run.otel)
+            span = self._start_span(start, self._run.otel, self._run.state)
         else:
             parent = self._parent_of_resume(NonRecordingSpan(paused_span))
-            span = self._start_span(start, parent, (Link(paused_span),))
+            span = self._start_span(start, parent, self._run.state, (Link(paused_span),))
         self.current_span = span
         self._run.set_span(span)
 

@@ -93,7 +93,7 @@ class Step(Operation):
                 self.span, self.sampled = self._own_run.span, True
                 self._set = otel_spans.writer_for(self.span)
             else:
-                put(otel, SPAN_KEY, self._start_span(start, otel))
+                put(otel, SPAN_KEY, self._start_span(start, otel, state))
                 self._owns_span = True
             if self.sampled:
                 self.policy = policy_for(state)

@@ -20,12 +20,9 @@ def read_message(given: object) -> list[Message]:
     message = _as_message(given)
     if message is None:
         return []
-    fields = message.__dict__
-    if "tool_call_id" in fields and isinstance(message, ToolMessage):
-        return [
-            Message("tool", [ToolResultPart(fields["tool_call_id"], blocks.tool_result(fields["content"]))])
-        ]
-    if fields["type"] == "remove":
+    if isinstance(message, ToolMessage):
+        return [Message("tool", [ToolResultPart(message.tool_call_id, blocks.tool_result(message.content))])]
+    if message.type == "remove":
         return []
     return [Message(_role(message), parts_of(message))]
 
@@ -40,8 +37,7 @@ def _as_message(given: Any) -> BaseMessage | None:
 
 
 def _role(message: BaseMessage) -> str:
-    fields = message.__dict__
-    role: str = fields.get("role") or fields["type"].removesuffix("MessageChunk").lower()
+    role: str = message.__dict__.get("role") or message.type.removesuffix("MessageChunk").lower()
     return _ROLES.get(role, role)
 
 

@@ -1,6 +1,6 @@
 """Reads a model's reply, whether it comes whole or in chunks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -33,6 +33,8 @@ class Reply:
         """The messages, or for a text model the strings, that its stream gave."""
         self._announced: list[Any] = []
         """The generation chunks that it gave to its run manager."""
+        self._collected: Sequence[Any] = ()
+        """LangChain's own list of those, if it has one. It must not be changed."""
         self.dropped: Metadata = {}
         """What the provider said, and its LangChain package leaves out."""
         self._replaced: list[tuple[Any, Iterable[str]]] = []
@@ -58,7 +60,7 @@ class Reply:
                 self._announced.append(chunk)
             is_first = not self._has_begun and self._begins_with(getattr(chunk, "message", token))
             if is_first and (chunks := _langchains_own_list(calling_frame(1))) is not None:
-                self._announced = chunks
+                self._announced, self._collected = [], chunks
                 vars(manager).pop("on_llm_new_token", None)
             return announce(manager, token, chunk=chunk, **kwargs)
 
@@ -90,6 +92,7 @@ class Reply:
 
     def read(self, result: Any) -> ModelResponse:
         """`result` is a `ChatResult` or an `LLMResult`, or `None` after a stream or a failure."""
+        self._announced[:0], self._collected = self._collected, ()
         if result is not None:
             return self._read_result(result)
         # OpenAI's client raises when a structured reply is cut short, and the tokens were billed.
