@@ -176,6 +176,8 @@ class RunScope:
         self.open = False
         scope, outer = self.scope, self._outer
         scope.__exit__(None if error is None else type(error), error, None)
+        if not scope.revoked:
+            scope.close()  # One that was left early still refers to itself, and would keep the carrier.
         if outer is not None and outer.run is None and active_state() is outer:
             _last_run_here.set((outer.latest, self.trace_id, perf_counter()))
         # The state refers to this object, and tasks that outlive the run keep the state.
