@@ -78,6 +78,11 @@ class Operation(ABC):
     """Sets attributes on its span. Only a sampled operation may call it."""
 
     @property
+    def is_observed(self) -> bool:
+        """False if neither a span nor a metric will show it, so that its details need not be read."""
+        return self.sampled or self.instruments is not None
+
+    @property
     def records_content(self) -> bool:
         """For an integration that would have to collect something, such as a stream's chunks."""
         return self.sampled and self.policy.capture

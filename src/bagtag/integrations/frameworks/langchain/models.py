@@ -113,7 +113,7 @@ def _begin_chat_request(model: Any, args: Args, kwargs: Kwargs) -> ModelCall | N
     prompt = Messages(argument(args, kwargs, 0, "messages"), read_message)
     request = read_request(run, model, "chat", manager.metadata, kwargs, prompt)
     call = _start(run, model, request, None, traced_elsewhere(manager))
-    if _may_stream(model, manager, kwargs):
+    if call.is_observed and _may_stream(model, manager, kwargs):
         call.detail.listen_to(manager)
     return call
 

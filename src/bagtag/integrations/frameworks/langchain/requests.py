@@ -39,6 +39,8 @@ def read_request(
     prompt: Messages,
 ) -> ModelRequest:
     """`metadata` is the call's, with what `names_of` gives."""
+    if run is not None and not run.is_observed:
+        return ModelRequest(type(model).__name__, operation=operation)
     fields = model.__dict__
     parameters = {**fields, **(fields.get("model_kwargs") or {}), **kwargs}
     parameters["stop"] = kwargs.get("stop") or metadata.get("ls_stop")

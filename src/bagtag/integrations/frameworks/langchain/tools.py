@@ -39,8 +39,11 @@ def install(patches: Patches) -> None:
     patches.after_import(_RETRIEVERS, hook_retrievers)
 
 
-def _begin_tool(tool: Any, args: Args, kwargs: Kwargs) -> ToolExecution:
-    run, given = current_run(), argument(args, kwargs, 0, "tool_input")
+def _begin_tool(tool: Any, args: Args, kwargs: Kwargs) -> ToolExecution | None:
+    run = current_run()
+    if run is not None and not run.is_observed:
+        return None
+    given = argument(args, kwargs, 0, "tool_input")
     call = ToolCall(
         tool.name,
         kwargs.get("tool_call_id"),
