@@ -49,7 +49,7 @@ def draw(results):
         _text(0, height - 6, key),
     ]
     for row, name in enumerate(names):
-        parts.append(_text(0, _TOP + row * _ROW + 20, WORKLOADS[name].title))
+        parts.append(_text(0, _TOP + row * _ROW + 20, WORKLOADS[name].title.replace("`", "")))
     for result in results:
         parts += _pair(_LABELS + result.content * _PANEL, _TOP + names.index(result.workload) * _ROW, result)
     return "\n".join([*parts, "</svg>\n"])

@@ -166,4 +166,4 @@ if find_spec("agents"):
     import agents
 
     agents.set_trace_processors([])  # The default one uploads to OpenAI.
-    WORKLOADS["openai-agents"] = Workload("OpenAI Agents: 2 model calls, 1 tool", openai_workloads.agents_run)
+    WORKLOADS["openai-agents"] = Workload("OpenAI Agents: 2 calls, 1 tool", openai_workloads.agents_run)
