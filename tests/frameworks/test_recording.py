@@ -244,19 +244,6 @@ def test_an_unnamed_pydantic_ai_agent_is_still_named_after_its_variable(bagtag_s
     assert values(bagtag_spans.runs, "gen_ai.agent.name") == {"stepper", "streamer", "runner"}
 
 
-async def test_a_carrier_is_freed_at_the_end_of_its_run_without_the_garbage_collector(bagtag_spans):
-    agent, carrier = PydanticAI(), Carrier()
-    held = weakref.ref(carrier)
-    gc.disable()
-    try:
-        await agent.arun(carrier)
-        del carrier
-        await asyncio.sleep(0.01)
-        assert held() is None
-    finally:
-        gc.enable()
-
-
 async def test_nothing_is_held_after_runs_end_however_they_end(framework, bagtag_spans):
     good, bad, carriers = framework(), framework(failing(RuntimeError())), []
     for _ in range(10):

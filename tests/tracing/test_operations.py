@@ -1,8 +1,10 @@
 """What each kind of operation puts on its span, and that one request to a model is one model span."""
 
 import asyncio
+import gc
 import json
 import threading
+import weakref
 
 import pytest
 from opentelemetry import context, trace
@@ -137,6 +139,23 @@ def test_content_stays_valid_under_the_providers_length_limit(bagtag_spans):
         pass
     (message,) = json.loads(call.span.attributes["gen_ai.input.messages"])
     assert message["parts"][0]["content"].endswith("x?")
+
+
+def test_a_run_that_was_left_frees_its_carrier_without_the_garbage_collector(bagtag_spans):
+    class Carrier:
+        pass
+
+    def run_and_end():
+        started = Run(RunInfo(name="support", framework="toy", carrier=(carrier := Carrier())))
+        started.leave()
+        started.end()
+        return weakref.ref(carrier)
+
+    gc.disable()
+    try:
+        assert run_and_end()() is None
+    finally:
+        gc.enable()
 
 
 def test_a_lone_call_is_its_own_run_in_one_span(bagtag_spans):
