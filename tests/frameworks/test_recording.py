@@ -245,6 +245,11 @@ def test_an_unnamed_pydantic_ai_agent_is_still_named_after_its_variable(bagtag_s
 
 
 async def test_nothing_is_held_after_runs_end_however_they_end(framework, bagtag_spans):
+    def count_held():
+        return sum(type(held) in (Run, State) for held in gc.get_objects())
+
+    gc.collect()
+    from_earlier_tests = count_held()
     good, bad, carriers = framework(), framework(failing(RuntimeError())), []
     for _ in range(10):
         carriers.append(weakref.ref(carrier := Carrier()))
@@ -260,7 +265,7 @@ async def test_nothing_is_held_after_runs_end_however_they_end(framework, bagtag
         await asyncio.sleep(0.01)
         gc.collect()
     # An idle worker thread may still have its last job's context.
-    assert sum(type(held) in (Run, State) for held in gc.get_objects()) <= 8
+    assert count_held() - from_earlier_tests <= 8
     assert sum(carrier() is not None for carrier in carriers) <= 2
 
 
