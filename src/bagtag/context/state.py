@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.context import Context
 
 from bagtag import names, runtime
-from bagtag.compat.otel_context import BAGGAGE_KEY, put
+from bagtag.compat.otel_context import BAGGAGE_KEY, with_values
 from bagtag.context.model import (
     RequestContext,
     construct_unvalidated,
@@ -159,9 +159,7 @@ class State:
         if inherited:
             self.baggage.update(inherited)
         self._write_baggage()
-        otel = Context(base)
-        put(otel, BAGGAGE_KEY, self.baggage)
-        return otel
+        return with_values(base, {BAGGAGE_KEY: self.baggage})
 
     def _write_baggage(self) -> None:
         members = self.baggage

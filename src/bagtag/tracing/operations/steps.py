@@ -14,7 +14,7 @@ from opentelemetry.util.types import AttributeValue
 
 from bagtag import names
 from bagtag.compat import otel_spans
-from bagtag.compat.otel_context import OTEL, SPAN_KEY, put
+from bagtag.compat.otel_context import OTEL, SPAN_KEY, put, with_values
 from bagtag.context.scope import Scope, Visit, active
 from bagtag.tracing import errors, metrics
 from bagtag.tracing.current import ADOPTER, OPERATION_KEY, SpanNote, policy_for
@@ -81,8 +81,7 @@ class Step(Operation):
             self.instruments, self.own_metrics = run.instruments, run.own_metrics
             traced_elsewhere = traced_elsewhere or run.traced_elsewhere
 
-        otel = self._otel = Context(OTEL.get())
-        put(otel, OPERATION_KEY, self)
+        otel = self._otel = with_values(OTEL.get(), {OPERATION_KEY: self})
         # Someone's span processor may raise, and the step must still be able to end.
         with starting:
             if span is not None:
@@ -153,7 +152,7 @@ class Step(Operation):
     def _end(self, result: Any) -> None:
         self._restore_span()
         try:
-            if self.sampled or self.instruments is not None:
+            if self.is_observed:
                 self._report(result)
         finally:
             own_run = self._own_run
